@@ -1,0 +1,1 @@
+"""Inference as plain tensor code: covariances, preconditioned solves, posteriors and training."""

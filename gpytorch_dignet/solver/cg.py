@@ -1,0 +1,104 @@
+"""Preconditioned conjugate gradients: a block form for solves, and a Lanczos form for quadrature.
+
+Both start from zero and leave it to the caller to decide when to stop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Map = Callable[[Tensor], Tensor]
+
+
+class ConvergenceError(RuntimeError):
+    """An iterative solve did not reach its tolerance, so there is no answer to return."""
+
+
+def column_dots(u: Tensor, v: Tensor) -> Tensor:
+    return torch.linalg.vecdot(u, v, dim=0)
+
+
+class BlockCG:
+    """Solves ``A x = rhs`` with one search space shared by all columns.
+
+    Conjugate gradients minimise the error in A's norm, which neglects the smooth directions that
+    predictions depend on most. ``solution`` is therefore the running combination of the iterates
+    that has the least ``residual``, in the norm with the given row ``weights``.
+    """
+
+    def __init__(self, matmul: Map, precondition: Map, rhs: Tensor, weights: Tensor) -> None:
+        self._matmul, self._precondition, self._weights = matmul, precondition, weights.to(rhs)
+        self.iterate, self._remainder = torch.zeros_like(rhs), rhs.clone()
+        self.solution, self.residual = torch.zeros_like(rhs), rhs.clone()
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def step(self) -> None:
+        direction = self._precondition(self._remainder)
+        if self._last:
+            before, product, inverse = self._last
+            turn = inverse @ (product.T @ direction).double()
+            direction = torch.addmm(direction, before, turn.to(before), alpha=-1)
+        product = self._matmul(direction)
+        inverse = _pseudo_inverse(direction.T @ product)
+        step = (inverse @ (direction.T @ self._remainder).double()).to(direction)
+        self.iterate.addmm_(direction, step)
+        self._remainder.addmm_(product, step, alpha=-1)
+        self._last = direction, product, inverse
+        change = self.residual - self._remainder
+        share = (self._weights @ (change * self.residual)) / (self._weights @ change.square_())
+        share = share.nan_to_num(0, 0, 0)
+        self.solution.lerp_(self.iterate, share)
+        self.residual.lerp_(self._remainder, share)
+
+
+def _pseudo_inverse(gram: Tensor) -> Tensor:
+    """Invert in float64, leaving out the directions that are zero or have become dependent."""
+    scale = gram.diagonal().double().rsqrt().nan_to_num(0, 0, 0)
+    scale = scale * scale.unsqueeze(1)
+    cutoff = 10 * torch.finfo(gram.dtype).eps
+    return scale * torch.linalg.pinv((gram * scale).nan_to_num(0), rtol=cutoff, hermitian=True)
+
+
+class LanczosCG:
+    """Solves ``A x = rhs`` column by column, and keeps the coefficients that quadrature needs.
+
+    Attributes:
+        energy: ``r^T P^-1 r`` for the residual r, near the squared error in A's norm.
+        inv_quad: the current value of ``rhs^T A^-1 rhs``.
+    """
+
+    def __init__(self, matmul: Map, precondition: Map, rhs: Tensor) -> None:
+        self._matmul, self._precondition = matmul, precondition
+        self.solution, self._residual = torch.zeros_like(rhs), rhs.clone()
+        self._direction = precondition(rhs).clone()
+        self.energy = self._initial_energy = column_dots(rhs, self._direction)
+        self.inv_quad = torch.zeros_like(self.energy)
+        self._history: list[Tensor] = []
+
+    def step(self) -> None:
+        product = self._matmul(self._direction)
+        curvature = column_dots(self._direction, product)
+        # A column that has converged to rounding error, or was zero, stands still.
+        active = (curvature > 0) & (self.energy > 1e-24 * self._initial_energy)
+        step = torch.where(active, self.energy / curvature, 0)
+        self.solution.addcmul_(self._direction, step)
+        self._residual.addcmul_(product, -step)
+        scaled = self._precondition(self._residual)
+        energy = column_dots(self._residual, scaled)
+        turn = torch.where(active, energy / self.energy, 0).clamp_min(0)
+        torch.addcmul(scaled, self._direction, turn, out=self._direction)
+        self.inv_quad, self.energy = self.inv_quad + step * self.energy, energy
+        self._history.append(torch.stack([step, turn]))
+
+    def log_quadrature(self) -> Tensor:
+        """Estimate ``z^T log(P^-1/2 A P^-1/2) z`` in float64, where ``rhs = P^1/2 z``."""
+        steps, turns = torch.stack(self._history, dim=-1).double()
+        inverse = torch.where(steps > 0, steps, 1).reciprocal()
+        turns = turns[:, :-1] * (steps[:, 1:] > 0)
+        diagonal = inverse + torch.nn.functional.pad(turns * inverse[:, :-1], (1, 0))
+        lower = torch.diag_embed(turns.sqrt() * inverse[:, :-1], offset=-1)
+        nodes, vectors = torch.linalg.eigh(torch.diag_embed(diagonal) + lower)
+        return self._initial_energy * (vectors[:, 0].square() * nodes.log()).sum(1)

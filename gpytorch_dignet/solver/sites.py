@@ -1,0 +1,182 @@
+"""Classification as regression: each row's likelihood stands in as one Gaussian *site* per latent.
+
+Variational sites take the likelihood's gradient and curvature averaged over the current
+posterior (conjugate-computation variational inference, Khan and Lin 2017). Laplace sites take
+them at the posterior mean. Dirichlet sites are fixed. With the sites held still, the gradient in
+the hyperparameters is that of the regression.
+"""
+
+from __future__ import annotations
+
+import math
+
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from ..likelihoods.links import Link
+from ..primitives.interpolation import LANES
+from ..primitives.layout import Layout
+from .covariance import NetCovariance
+from .system import IterativeSystem
+from .training import PriorDraws
+
+_MOST_ITERATIONS = 50
+_DIRICHLET_PRIOR = 0.01
+_LEAST_PRECISION = 1e-6
+_CALIBRATION_VALUES = 100_000
+#: Rows are left out of a latent's solve while they hold this little of its precision in all.
+_IDLE_SHARE = 0.01
+
+
+def prior_offsets(link: Link, counts: Tensor, inference: str) -> Tensor:
+    """The latent values that give the classes' overall shares, (L,)."""
+    if inference == "dirichlet":
+        precision, weighted = _dirichlet_sites(counts)
+        return weighted.sum(0) / precision.sum(0)
+    return link.from_shares(counts.sum(0) / counts.sum())
+
+
+def _dirichlet_sites(counts: Tensor) -> tuple[Tensor, Tensor]:
+    precision = weighted = torch.zeros_like(counts)
+    for alpha, rows in (
+        (1 + _DIRICHLET_PRIOR, counts),
+        (_DIRICHLET_PRIOR, counts.sum(1, True) - counts),
+    ):
+        variance = math.log(1 / alpha + 1)
+        precision = precision + rows / variance
+        weighted = weighted + rows / variance * (math.log(alpha) - variance / 2)
+    return precision, weighted
+
+
+class Sites:
+    """The sites and posterior marginals of L latent functions about their ``offsets``, all (n, L).
+
+    This is an objective for :func:`~gpytorch_dignet.solver.training.optimise`.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        points: Tensor,
+        counts: Tensor,
+        link: Link,
+        inference: str,
+        offsets: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        seed: int,
+    ) -> None:
+        self._layout, self._points, self._counts = layout, points, counts.float()
+        self._link, self._inference, self._offsets = link, inference, offsets.float()
+        self.mean, self.variance = mean.float(), variance.float()
+        self.precision, self._weighted = self._proposal()
+        self._draws = PriorDraws(layout, points, LANES, seed)
+        self._solutions = self.mean.new_zeros(len(offsets), len(counts), LANES)
+        self.parameters: list[Tensor] = []
+        self.num_observations = len(counts)
+
+    def _proposal(self) -> tuple[Tensor, Tensor]:
+        """Each site's precision, and its precision times its target."""
+        if self._inference == "dirichlet":
+            precision, weighted = _dirichlet_sites(self._counts)
+            return precision, weighted - precision * self._offsets
+        latent = self.mean + self._offsets
+        if self._inference == "laplace":
+            gradient, precision = self._link.derivatives(latent, self._counts)
+        else:
+            gradient, precision = self._link.expected_derivatives(
+                latent, self.variance, self._counts
+            )
+        # A confidently wrong row has a gradient but no curvature; this bounds its step.
+        precision = precision.maximum(gradient.abs() / 8).clamp_min(_LEAST_PRECISION)
+        return precision, precision * self.mean + gradient
+
+    def regression(
+        self, covariance: NetCovariance, latent: int
+    ) -> tuple[IterativeSystem, Tensor, Tensor]:
+        """One latent's system on the rows that matter to it, those rows, and their targets."""
+        precision = self.precision[:, latent]
+        ordered, order = precision.sort()
+        idle = torch.searchsorted(ordered.double().cumsum(0), _IDLE_SHARE * ordered.sum())
+        rows = order[idle:].sort().values
+        system = IterativeSystem(covariance.take(rows), 1 / precision[rows])
+        return system, rows, self._weighted[rows, latent] / precision[rows]
+
+    @torch.no_grad()
+    def update(self, spectrum: Tensor, tolerance: float = 0.3) -> tuple[Tensor, float]:
+        """Recompute the marginals and move the sites toward what they imply.
+
+        Returns the gradient in the spectrum, and how far the means moved. That distance and the
+        ``tolerance`` of the solves are in posterior standard deviations.
+        """
+        self._spectrum = spectrum
+        covariance, before = NetCovariance(self._layout, self._points, spectrum), self.mean
+        functions, gradient = self._draws.functions(covariance), torch.zeros_like(spectrum)
+        signs = spectrum.new_full((LANES,), 1 / (LANES - 1))
+        signs[0] = -1
+        for latent, solution in enumerate(self._solutions):
+            system, rows, targets = self.regression(covariance, latent)
+            rhs = functions[rows].addcmul_(
+                self._draws.errors[rows], system.noise.sqrt().float()[:, None]
+            )
+            rhs[:, 0] = targets
+            found = system.improve(rhs, solution[rows], tolerance, _MOST_ITERATIONS, smooth=True)
+            solution.zero_()[rows] = found
+            gradient += covariance.take(rows).energy(found, signs) / 2
+        self.mean, self.variance = self._marginals(covariance, functions)
+        # Competing classes each take the whole step, so between them they would overshoot.
+        damping = 0.8 if len(self._solutions) == 1 else 0.6
+        for site, proposal in zip((self.precision, self._weighted), self._proposal(), strict=True):
+            site.lerp_(proposal, damping)
+        moved = (self.precision * (self.mean - before).square()).sum()
+        return gradient, float(moved / (self.precision * self.variance).sum()) ** 0.5
+
+    def _marginals(self, covariance: NetCovariance, functions: Tensor) -> tuple[Tensor, Tensor]:
+        means, variances = [], []
+        for solution in self._solutions:
+            rows = solution.any(1)
+            fitted = (
+                NetCovariance(self._layout, self._points, covariance.spectrum)
+                .take(rows)
+                .matmul(solution[rows], covariance)
+            )
+            means.append(fitted[:, 0].clone())
+            variances.append(fitted.sub_(functions)[:, 1:].square_().mean(1))
+        return torch.stack(means, dim=1), torch.stack(variances, dim=1)
+
+    def predict(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The marginals at other points, as of the last update."""
+        covariance = NetCovariance(self._layout, points, self._spectrum)
+        return self._marginals(covariance, self._draws.functions(covariance))
+
+    def sharpness(self, copies: Tensor) -> float:
+        """The factor on the posterior mean that best predicts each row from the others.
+
+        Gaussian approximations are too unsure of well separated classes. A row that merges
+        several ``copies`` gives up only one of them.
+        """
+        precision, weighted = (
+            site / copies.unsqueeze(1) for site in (self.precision, self._weighted)
+        )
+        variance = self.variance / (1 - self.variance * precision).clamp_min(0.2)
+        mean = self.mean - variance * (weighted - precision * self.mean)
+        rows = slice(None, None, mean.numel() // _CALIBRATION_VALUES + 1)
+        mean, variance, counts = mean[rows].float(), variance[rows].float(), self._counts[rows]
+        unit = float((counts.sum(1) / copies[rows]).mean())
+
+        def loss(log_factor: float) -> float:
+            latent = self._offsets + math.exp(log_factor) * mean
+            probabilities = self._link.probabilities(latent, variance)
+            return 4 * log_factor**2 - float((counts * (probabilities + 1e-6).log()).sum()) / unit
+
+        options = {"xatol": 0.03}
+        return math.exp(scipy.optimize.minimize_scalar(loss, bounds=(-0.7, 1.2), options=options).x)
+
+    def settle_at(self, mean: Tensor) -> None:
+        """Take the sites that this posterior mean implies, without damping."""
+        self.mean = mean.float()
+        self.precision, self._weighted = self._proposal()
+
+    def loss(self, spectrum: Tensor) -> Tensor:
+        return spectrum @ self.update(spectrum.detach())[0]
