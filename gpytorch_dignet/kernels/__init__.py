@@ -1,0 +1,1 @@
+"""The GPyTorch kernels, with their prediction strategies."""

@@ -1,0 +1,1 @@
+"""The solver behind linear_operator's interface."""
