@@ -1,0 +1,124 @@
+"""What the GP estimators share: reading input, all-or-nothing fits, chunks and saving."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..nets.construction import as_bounds
+from . import storage
+from .columns import Encoder, Table, read_table, to_numpy
+from .surface import Surface
+
+_CHUNK = 1 << 16
+
+
+class DigitalNetEstimator(BaseEstimator):
+    """Subclasses fill ``encoder_`` and ``surfaces_``, and name what else is saved."""
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "bounds": ["array-like", None],
+        "layout": [StrOptions({"auto", "coordinates", "table"})],
+        "num_draws": [Interval(Integral, 2, 4096, closed="both"), None],
+        "device": [str, torch.device],
+        "progress": ["boolean"],
+        "random_state": ["random_state"],
+    }
+    _saved_attributes: ClassVar[tuple[str, ...]] = ()
+
+    bounds: Any
+    layout: str
+    num_draws: int | None
+    device: str | torch.device
+    progress: bool
+    random_state: Any
+    encoder_: Encoder
+    surfaces_: list[Any]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.encoder_.kinds)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if self.encoder_.names is None:
+            raise AttributeError("The estimator was fitted on columns without names.")
+        return np.array(self.encoder_.names, dtype=object)
+
+    def _commit(self, work: Callable[[Self, Callable[[], object]], None]) -> Self:
+        """Do the work on a copy, so that a failure or an interrupt leaves this fit as it was."""
+        self._validate_params()
+        draft = copy.copy(self)
+        bar = tqdm(desc="Fitting", unit=" steps", delay=5, leave=False, disable=not self.progress)
+        with bar, torch.inference_mode(False), torch.no_grad():
+            work(draft, bar.update)
+        self.__dict__ = draft.__dict__
+        return self
+
+    def _seed(self) -> int:
+        return int(check_random_state(self.random_state).randint(1 << 31))
+
+    def _require_rows(self) -> None:
+        check_is_fitted(self)
+        if not hasattr(self, "_rows"):
+            raise ValueError("A loaded estimator has no training rows. Fit it on all the rows.")
+
+    def _encoded_bounds(self) -> np.ndarray | None:
+        if self.bounds is None:
+            return None
+        return self.encoder_.encode_bounds(as_bounds(self.bounds, self.n_features_in_))
+
+    def _read(self, data: Any) -> Table:
+        check_is_fitted(self)
+        return self.encoder_.align(read_table(data, self), type(self).__name__)
+
+    def _chunks(self, data: Any) -> Iterator[Tensor]:
+        table = self._read(data)
+        return (self.encoder_(table[at : at + _CHUNK]) for at in range(0, len(table), _CHUNK))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted estimator to one file, atomically. It holds no training rows."""
+        check_is_fitted(self)
+        parameters = self.get_params() | {"device": "cpu"}
+        if not isinstance(self.random_state, Integral):
+            parameters["random_state"] = None
+        header = {
+            "class": type(self).__name__,
+            "parameters": parameters,
+            "encoder": dataclasses.asdict(self.encoder_),
+            "attributes": {name: getattr(self, name) for name in self._saved_attributes},
+        }
+        storage.write(path, header, [surface.to_tensors() for surface in self.surfaces_])
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that :meth:`save` wrote. No code from the file is run."""
+        with storage.reading(path, cls.__name__) as (header, groups):
+            estimator = cls(**header["parameters"])
+            estimator.encoder_ = Encoder(**header["encoder"])
+            estimator.surfaces_ = [cls._load_surface(tensors) for tensors in groups]
+            for name in cls._saved_attributes:
+                setattr(estimator, name, header["attributes"][name])
+        return estimator
+
+    @staticmethod
+    def _load_surface(tensors: dict[str, Tensor]) -> Any:
+        return Surface.from_tensors(tensors)

@@ -1,0 +1,71 @@
+"""Merging rows at the same place into one, which the likelihood allows without loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Rows:
+    """Distinct rows, in an order that does not depend on the order in which they came.
+
+    Attributes:
+        x: the places, (n, d).
+        targets: the weighted mean at each, (n, T).
+        weights: the total weight at each.
+        squares: the weighted sum of squares about that mean, (n, T); (n, 0) if not wanted.
+        counts: how many rows were merged.
+    """
+
+    x: Tensor
+    targets: Tensor
+    weights: Tensor
+    squares: Tensor
+    counts: Tensor
+
+    @classmethod
+    def single(cls, x: Tensor, targets: Tensor, weights: Tensor) -> Rows:
+        return cls(x, targets, weights, torch.zeros_like(targets), torch.ones_like(weights))
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, field.name) for field in fields(self)]
+
+    def __getitem__(self, index: Tensor | np.ndarray) -> Rows:
+        return Rows(*(tensor[index] for tensor in self._tensors()))
+
+    def __add__(self, other: Rows) -> Rows:
+        return Rows(*map(torch.cat, zip(self._tensors(), other._tensors(), strict=True)))
+
+    def to(self, device: torch.device | str) -> Rows:
+        return Rows(*(tensor.to(device) for tensor in self._tensors()))
+
+    def merged(self) -> Rows:
+        low, high = self.x.aminmax(dim=0)
+        mix = torch.from_numpy(np.random.default_rng(0).uniform(1, 2, len(low)))
+        scale, keys = mix / (high - low).clamp_min(1e-300), self.x.new_zeros(len(self))
+        for column, start, factor in zip(self.x.T, low, scale, strict=True):
+            keys += (column - start) * factor
+        rows = self[np.argsort(keys.numpy())]
+        new = torch.cat([torch.ones(1, dtype=torch.bool), (rows.x[1:] != rows.x[:-1]).any(1)])
+        return (
+            rows if new.all() else rows._pooled(new.cumsum(0) - 1, rows.x[new], rows.targets[new])
+        )
+
+    def _pooled(self, group: Tensor, x: Tensor, centre: Tensor) -> Rows:
+        """Pool rows about ``centre``, so that equal targets stay exactly as they were."""
+
+        def total(values: Tensor) -> Tensor:
+            return values.new_zeros(len(x), *values.shape[1:]).index_add_(0, group, values)
+
+        weights, each = total(self.weights), self.weights.unsqueeze(1)
+        means = centre + total(each * (self.targets - centre[group])) / weights.unsqueeze(1)
+        kept = slice(self.squares.shape[1])
+        squares = total(self.squares + each * (self.targets[:, kept] - means[group, kept]).square())
+        return Rows(x, means, weights, squares, total(self.counts))

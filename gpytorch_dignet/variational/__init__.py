@@ -1,0 +1,1 @@
+"""Minibatch variational inference on the nets."""
