@@ -3,12 +3,17 @@
 from . import settings
 from .decisions import decide, expected_loss
 from .estimators.classifier import DigitalNetGPClassifier
+from .estimators.experiment import DigitalNetExperiment
 from .estimators.linear import GaussianBasis, GaussianGenerativeClassifier, NewtonLogisticRegression
 from .estimators.regressor import DigitalNetGPRegressor
 from .kernels.digital_shift_invariant_kernel import DigitalShiftInvariantKernel
 from .kernels.inducing_point_kernel import DigitalNetInducingPointKernel
 from .kernels.interpolation_kernel import DigitalNetInterpolationKernel
 from .likelihoods.classification import CategoricalLikelihood, LogisticBernoulliLikelihood
+from .models.design_losses import (
+    DigitalNetGeneralizedCrossValidation,
+    DigitalNetLeaveOneOutLikelihood,
+)
 from .models.exact import DigitalNetDirichletGP, DigitalNetGP
 from .models.laplace import DigitalNetLaplaceGP
 from .models.variational import DigitalNetVariationalGP
@@ -22,13 +27,16 @@ __all__ = [
     "CategoricalLikelihood",
     "ConvergenceError",
     "DigitalNetDirichletGP",
+    "DigitalNetExperiment",
     "DigitalNetGP",
     "DigitalNetGPClassifier",
     "DigitalNetGPRegressor",
+    "DigitalNetGeneralizedCrossValidation",
     "DigitalNetInducingPointKernel",
     "DigitalNetInterpolatedLinearOperator",
     "DigitalNetInterpolationKernel",
     "DigitalNetLaplaceGP",
+    "DigitalNetLeaveOneOutLikelihood",
     "DigitalNetVariationalGP",
     "DigitalNetVariationalStrategy",
     "DigitalShiftInvariantKernel",

@@ -138,3 +138,9 @@ def check_against_dense(model, test_x):
     assert_posterior_close(
         found.mean - constant, variance, mean, covariance.diagonal(dim1=-2, dim2=-1)
     )
+
+
+def blobs(n, classes=3, spread=0.7):
+    labels = torch.arange(n) % classes
+    angles = 2 * math.pi * labels / classes
+    return 3 * torch.stack([angles.cos(), angles.sin()], 1) + spread * torch.randn(n, 2), labels

@@ -12,15 +12,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..nets.construction import as_bounds
 from . import storage
-from .columns import Encoder, Table, read_table, to_numpy
+from .columns import Encoder, Table, read_table
+from .design_surface import DesignSurface
 from .surface import Surface
 
 _CHUNK = 1 << 16
@@ -114,11 +115,9 @@ class DigitalNetEstimator(BaseEstimator):
         with storage.reading(path, cls.__name__) as (header, groups):
             estimator = cls(**header["parameters"])
             estimator.encoder_ = Encoder(**header["encoder"])
-            estimator.surfaces_ = [cls._load_surface(tensors) for tensors in groups]
+            estimator.surfaces_ = [
+                (DesignSurface if "generators" in g else Surface).from_tensors(g) for g in groups
+            ]
             for name in cls._saved_attributes:
                 setattr(estimator, name, header["attributes"][name])
         return estimator
-
-    @staticmethod
-    def _load_surface(tensors: dict[str, Tensor]) -> Any:
-        return Surface.from_tensors(tensors)

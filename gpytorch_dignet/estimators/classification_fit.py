@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.interpolation_kernel import DigitalNetInterpolationKernel
-from ..kernels.pilot import trainable
 from ..likelihoods.links import Link
+from ..planning.pilot import trainable
 from ..solver.cg import ConvergenceError
 from ..solver.covariance import NetCovariance
 from ..solver.laplace import MAX_PRIOR_VARIANCE, Laplace
@@ -41,6 +41,7 @@ class ClassificationFit:
     offsets: Tensor
     seed: int
     num_steps: int = 0
+    extra: float = 1.0
     sharpness: float = 1.0
     _last: Sites | None = None
 
@@ -66,6 +67,7 @@ class ClassificationFit:
             pilot.kernel, link, inference, prior_offsets(link, _counts(rows), inference), seed
         )
         # The cleaner the pilot found the labels, the steeper the latent functions must be.
+        fit.extra = 10 * pilot.noise + 0.01
         fit.kernel.raw_net_weights += math.log(4 / (pilot.noise + 0.01))
         for chosen, most, rate in stages(pilot, rows.x, seed):
             sites = fit._sites(rows[chosen])
@@ -74,6 +76,7 @@ class ClassificationFit:
             fit.num_steps += optimise(
                 sites, fit._spectrum, trainable(fit.kernel), 1.5 * rate, most, report
             )
+            fit.extra = sites.extra
         return fit
 
     def _spectrum(self) -> Tensor:
@@ -99,7 +102,7 @@ class ClassificationFit:
             variance,
             self.seed,
         )
-        self._last = Sites(geometry.layout, points, *arguments)
+        self._last = Sites(geometry.layout, points, *arguments, self.extra)
         return self._last
 
     def condition(
@@ -122,7 +125,7 @@ class ClassificationFit:
             prior_mean = self.offsets.expand(len(rows), -1)
             laplace = Laplace(covariance, self.link, _counts(rows), prior_mean, max_dense_size=400)
             sites.settle_at(laplace.mode - prior_mean)
-        self.sharpness = sites.sharpness(rows.counts)
+        self.sharpness = sites.sharpness()
         self._last = None
         count, surfaces = num_draws or (47 if len(self.offsets) <= 2 else 15), []
         for latent, offset in enumerate(self.offsets.tolist()):

@@ -121,8 +121,8 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         points = self.surfaces_[0].locate(x)
-        means = [surface.predict(points) for surface in self.surfaces_]
-        return torch.stack(means, 1), torch.stack([s.variance(points) for s in self.surfaces_], 1)
+        means, variances = zip(*(s.moments(points, True) for s in self.surfaces_), strict=True)
+        return torch.stack(means, 1), torch.stack(variances, 1)
 
     def _by_class(self, values: Tensor, absent: float) -> np.ndarray:
         table = np.full((len(values), len(self.classes_)), absent)

@@ -187,10 +187,17 @@ class Encoder:
         encoded = self._encode(table)
         return torch.from_numpy(np.stack([encoded[j] for j in self.kept], axis=1))
 
+    @property
+    def is_numeric(self) -> bool:
+        """Whether each column is encoded as itself."""
+        return "category" not in self.kinds and not any(rule["flag"] for rule in self.rules)
+
     def encode_bounds(self, bounds: np.ndarray) -> np.ndarray:
         """Turn the lows and highs (2, d) of numeric columns into pairs for the encoded ones."""
-        if "category" in self.kinds or any(rule["flag"] for rule in self.rules):
-            raise ValueError("Bounds need numeric columns without missing values.")
+        if not self.is_numeric:
+            raise ValueError(
+                "Bounds, averages and sensitivity indices need numeric columns without missing values."
+            )
         return bounds.T[self.kept]
 
 

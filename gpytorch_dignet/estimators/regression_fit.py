@@ -14,9 +14,9 @@ from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
 from ..kernels.interpolation_kernel import DigitalNetInterpolationKernel
-from ..kernels.pilot import Pilot, trainable
 from ..models.exact import DigitalNetGP
-from ..nets.proposals import training_rows
+from ..planning.pilot import Pilot, trainable
+from ..planning.proposals import training_rows
 from ..solver.covariance import NetCovariance
 from ..solver.preconditioner import Preconditioner
 from ..solver.system import build_system
@@ -40,6 +40,11 @@ def stages(pilot: Pilot, x: Tensor, seed: int) -> list[tuple[np.ndarray, int, fl
         training_rows(rng, patches, x, count) for count in (first * (1 + pilot.is_ladder), last)
     )
     return list(zip(subsets, (steps, more), (rate, slower), strict=True))
+
+
+def _replicate_freedom(rows: Rows) -> float:
+    """Rows that repeat both x and y are taken for copies, which say nothing about the noise."""
+    return float((rows.counts - 1)[rows.squares[:, 0] > 0].sum())
 
 
 def _calibration(residuals: Tensor, num_draws: int) -> float:
@@ -94,10 +99,11 @@ class RegressionFit:
         kernel, geometry, level = pilot.kernel, pilot.kernel.geometry, pilot.noise
         if known.any():
             level = max(level - float(known.median()) / scale**2, level / 10)
+        if (freedom := _replicate_freedom(rows)) >= 10:  # replicates show the noise directly
+            level = float(rows.squares.sum()) / freedom / unit / scale**2
         total, preconditioner = 0, None
         for chosen, most, rate in stages(pilot, rows.x, seed):
             part = rows[chosen]
-            freedom = float((part.counts - 1)[part.squares[:, 0] > 0].sum())
             objective = Regression(
                 geometry.layout,
                 geometry.input_map(part.x),
@@ -106,7 +112,7 @@ class RegressionFit:
                 seed,
                 part.weights / unit,
                 known[chosen] / scale**2,
-                (float(part.squares.sum()) / unit / scale**2, freedom),
+                (float(part.squares.sum()) / unit / scale**2, _replicate_freedom(part)),
             )
             total += optimise(objective, kernel.spectrum, trainable(kernel), rate, most, report)
             level = objective.level.item()

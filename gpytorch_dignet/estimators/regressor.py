@@ -2,29 +2,34 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, check_random_state
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils._param_validation import StrOptions
 from torch import Tensor
 
 from .. import limits
+from ..designs.recognition import Design
 from ..models.exact import DigitalNetGP
+from ..nets.construction import as_bounds
 from .base import DigitalNetEstimator
 from .columns import Encoder, Table, read_table, to_numpy
+from .design_surface import DesignSurface, recognise
 from .labels import read_weights
 from .regression_fit import RegressionFit
 from .rows import Rows
+from .sensitivity import Sensitivity
 
 
-class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimator):
+class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, DigitalNetEstimator):
     """Gaussian process regression on digital nets, with nothing to tune.
 
     X may be an array, a list, a tensor, or a pandas or polars frame with numeric, categorical,
     string and datetime columns and missing values. Several targets get one GP each.
+    Rows that are a digital net within ``bounds`` get exact inference, unless ``layout`` is set.
 
     Args:
         bounds: ``(low, high)`` for each column: where predictions and averages are wanted.
@@ -34,6 +39,8 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimato
         num_draws: the posterior draws S behind every variance and sample. The latent standard
             deviation has a relative standard error of ``1 / sqrt(2 S)``. By default 127 up to
             4,000 rows, and 47 beyond.
+        design_loss: on rows that are a digital net, whether to fit by the ``"marginal"``
+            likelihood or by cross-validation, ``"loo"`` or ``"gcv"``, which agree there.
         device: where torch computes.
         progress: whether a fit that lasts over five seconds shows its progress.
         random_state: seeds the nets and the draws.
@@ -49,7 +56,11 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimato
     True
     """
 
-    _saved_attributes = ("noise_variance_", "n_iter_", "_single_target", "_range")
+    _saved_attributes = ("noise_variance_", "n_iter_", "_single_target", "_box")
+    _parameter_constraints: ClassVar[dict[str, Any]] = (
+        DigitalNetEstimator._parameter_constraints
+        | {"design_loss": [StrOptions({"marginal", "loo", "gcv"})]}
+    )
 
     def __init__(
         self,
@@ -57,11 +68,13 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimato
         *,
         layout: str = "auto",
         num_draws: int | None = None,
+        design_loss: str = "marginal",
         device: str | torch.device = "cpu",
         progress: bool = True,
         random_state: Any = 0,
     ) -> None:
         self.bounds, self.layout, self.num_draws = bounds, layout, num_draws
+        self.design_loss = design_loss
         self.device, self.progress, self.random_state = device, progress, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Self:
@@ -88,7 +101,7 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimato
         known = np.asarray(0.0 if noise is None else to_numpy(noise), dtype=np.float64)
         if (
             known.shape not in ((), targets.shape[:1], targets.shape)
-            or not (0 <= known).all()
+            or not (known >= 0).all()
             or np.isinf(known).any()
         ):
             raise ValueError("noise must hold finite variances of at least 0: one, or one per row.")
@@ -103,18 +116,38 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimato
         centred = targets - np.average(targets, axis=0, weights=weights)
         spread = np.average(centred**2, axis=0, weights=weights) ** 0.5
         self.encoder_ = Encoder.fit(table, centred / np.where(spread > 0, spread, 1), weights)
-        self._range = table.range()
         self._keep(Rows.single(self.encoder_(table), *map(torch.tensor, (targets, weights))), known)
-        seed, bounds = self._seed(), self._encoded_bounds()
-        self._fits, self.surfaces_ = [], []
-        for rows, variances in self._targets():
-            fit, preconditioner = RegressionFit.train(
-                rows, variances, bounds, self.layout, seed, report
-            )
+        self._box = (
+            table.range() if self.bounds is None else as_bounds(self.bounds, self.n_features_in_)
+        )
+        self._train(report)
+
+    def _design(self) -> tuple[Design, Tensor] | None:
+        """The net that the rows form within the bounds, or the unit cube, if they do."""
+        if self.layout != "auto" or not self.encoder_.is_numeric:
+            return None
+        box = as_bounds(self.bounds, self.n_features_in_)
+        bounds = torch.tensor(self.encoder_.encode_bounds(box).T)
+        if (design := recognise(self._rows, self._known, bounds)) is None:
+            return None
+        self._box = box
+        return design, bounds
+
+    def _train(self, report: Callable[[], object]) -> None:
+        self._fits, self.surfaces_, steps = [], [], []
+        seed, bounds, found = self._seed(), self._encoded_bounds(), self._design()
+        for rows, known in self._targets():
+            if found:
+                arguments = rows.targets[:, 0], float(known[0]), found[1], self.design_loss, report
+                surface, count = DesignSurface.fit(found[0], *arguments)
+                self.surfaces_.append(surface)
+                steps.append(count)
+                continue
+            fit, lent = RegressionFit.train(rows, known, bounds, self.layout, seed, report)
             self._fits.append(fit)
-            self.surfaces_.append(
-                fit.condition(rows, variances, self.num_draws, seed, preconditioner, True)
-            )
+            self.surfaces_.append(fit.condition(rows, known, self.num_draws, seed, lent, True))
+            steps.append(fit.num_steps)
+        self.n_iter_ = max(steps)
         self._summarise()
 
     def _keep(self, rows: Rows, known: np.ndarray) -> None:
@@ -131,37 +164,56 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimato
         return [(dataclasses.replace(rows, targets=t, squares=s), k) for t, s, k in columns]
 
     def _summarise(self) -> None:
-        pairs = zip(self._fits, self._targets(), strict=True)
-        self.noise_variance_ = np.array([fit.noise_variance(*target) for fit, target in pairs])
-        self.n_iter_ = max(fit.num_steps for fit in self._fits)
+        if self.is_design_:
+            noises = [surface.noise_variance for surface in self.surfaces_]
+        else:
+            pairs = zip(self._fits, self._targets(), strict=True)
+            noises = [fit.noise_variance(*target) for fit, target in pairs]
+        self.noise_variance_ = np.array(noises)
+
+    @property
+    def is_design_(self) -> bool:
+        """Whether the training rows were a digital net, so that inference was exact."""
+        return isinstance(self.surfaces_[0], DesignSurface)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Self:
         """Add rows, keeping the nets and hyperparameters. The first call is a full fit."""
         if not hasattr(self, "surfaces_"):
             return self.fit(X, y, sample_weight, noise)
         self._require_rows()
-        return self._commit(lambda draft, _: draft._add(X, y, sample_weight, noise))
+        return self._commit(lambda draft, report: draft._add(X, y, sample_weight, noise, report))
 
-    def _add(self, data: Any, y: Any, sample_weight: Any, noise: Any) -> None:
+    def _add(
+        self, data: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
+    ) -> None:
         single = self._single_target
         table, targets, weights, known = self._read_data(data, y, sample_weight, noise)
         x = self.encoder_(self.encoder_.align(table, type(self).__name__))
-        if targets.shape[1] != len(self._fits):
+        if targets.shape[1] != len(self.surfaces_):
             raise ValueError(
-                f"y has {targets.shape[1]} targets, but the fit has {len(self._fits)}."
+                f"y has {targets.shape[1]} targets, but the fit has {len(self.surfaces_)}."
             )
         before = torch.zeros_like(self._rows.targets) if self._known is None else self._known
         rows = self._rows + Rows.single(x, *map(torch.tensor, (targets, weights)))
         self._keep(rows, np.concatenate([before.numpy(), known]))
-        pairs, seed = zip(self._fits, self._targets(), strict=True), self._seed()
-        self.surfaces_ = [fit.condition(*target, self.num_draws, seed) for fit, target in pairs]
-        self._single_target = single
+        self._single_target, seed = single, self._seed()
+        if not self.is_design_:
+            pairs = zip(self._fits, self._targets(), strict=True)
+            self.surfaces_ = [fit.condition(*target, self.num_draws, seed) for fit, target in pairs]
+        elif found := self._design():
+            pairs = zip(self.surfaces_, self._rows.targets.T.to(self.device), strict=True)
+            self.surfaces_ = [surface.on(found[0], y) for surface, y in pairs]
+        else:  # the rows are no longer a net, and the general path has other hyperparameters
+            self._train(report)
         self._summarise()
 
     def to_gpytorch(self, target: int = 0) -> DigitalNetGP:
         """The fitted ``ExactGP`` of one target, on encoded columns and standardised targets."""
         self._require_rows()
-        return self._fits[target].model(*self._targets()[target])
+        rows, known = self._targets()[target]
+        if self.is_design_:
+            return self.surfaces_[target].model(rows)
+        return self._fits[target].model(rows, known)
 
     def _squeeze(self, values: Tensor, axis: int = -1) -> np.ndarray:
         return (values.squeeze(axis) if self._single_target else values).numpy()
@@ -175,18 +227,17 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, DigitalNetEstimato
         """
         if return_std and return_cov:
             raise ValueError("Ask for return_std or for return_cov, not both.")
-        means, spreads = [], []
-        for x in self._chunks(X):
-            located = [(surface, surface.locate(x)) for surface in self.surfaces_]
-            means.append(torch.stack([surface.predict(points) for surface, points in located], -1))
-            if return_std:
-                spreads.append(torch.stack([s.variance(points) for s, points in located], -1))
-        mean, noise = (
-            self._squeeze(torch.cat(means)),
-            torch.tensor(self.noise_variance_) * include_noise,
-        )
+        parts = [
+            [surface.moments(surface.locate(x), return_std) for surface in self.surfaces_]
+            for x in self._chunks(X)
+        ]
+
+        def collect(k: int) -> Tensor:
+            return torch.cat([torch.stack([moments[k] for moments in part], 1) for part in parts])
+
+        mean, noise = self._squeeze(collect(0)), torch.tensor(self.noise_variance_) * include_noise
         if return_std:
-            return mean, self._squeeze(torch.cat(spreads).add_(noise).sqrt_())
+            return mean, self._squeeze(collect(1).add_(noise).sqrt_())
         if not return_cov:
             return mean
         remedy = "Ask for return_std or use sample_y."

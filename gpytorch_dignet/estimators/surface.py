@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.stats
 import torch
+from scipy.stats import qmc
 from torch import Tensor
 
 from .. import limits
@@ -19,6 +21,7 @@ from ..solver.system import System
 _MEAN_TOLERANCE, _DRAW_TOLERANCE = 0.1, 0.3
 #: Data of at most this many rows are cheap, and get more steps, draws and digits.
 SMALL = 4000
+_RULES, _SOBOL_POINTS, _SOBOL_DRAWS = 8, 1 << 12, 48
 
 
 @dataclass(eq=False)
@@ -59,7 +62,7 @@ class Surface:
     def locate(self, x: Tensor) -> Tensor:
         return self.geometry.input_map(x.to(self.mean.device))
 
-    def predict(self, points: Tensor) -> Tensor:
+    def _mean(self, points: Tensor) -> Tensor:
         return (
             self.offset + self.scale * gather(self.geometry.layout, points, self.mean)[:, 0].cpu()
         )
@@ -69,8 +72,8 @@ class Surface:
         parts = [gather(self.geometry.layout, points, block) for block in self.draws]
         return torch.cat(parts, dim=1).cpu().double().mul_(self.scale)
 
-    def variance(self, points: Tensor) -> Tensor:
-        return self._root(points).square_().sum(1)
+    def moments(self, points: Tensor, with_variance: bool) -> tuple[Tensor, Tensor | None]:
+        return self._mean(points), self._root(points).square_().sum(1) if with_variance else None
 
     def covariance(self, points: Tensor) -> Tensor:
         root = self._root(points)
@@ -83,9 +86,49 @@ class Surface:
 
         def evaluate(x: Tensor) -> Tensor:
             points = self.locate(x)
-            return torch.addmm(self.predict(points).unsqueeze(1), self._root(points), mix)
+            return torch.addmm(self._mean(points).unsqueeze(1), self._root(points), mix)
 
         return evaluate
+
+    def _values(self, x: Tensor) -> Tensor:
+        """The mean, and then the deviations from it, (n, 1 + S)."""
+        points = self.locate(x)
+        return torch.cat([self._mean(points).unsqueeze(1), self._root(points)], dim=1)
+
+    def average(self, box: Tensor, effort: int) -> tuple[float, float]:
+        """The mean and standard deviation of the average over a box (2, d).
+
+        Each of several Sobol' rules has ``2 ** effort`` points, and their spread adds to the error.
+        """
+        rules = (qmc.Sobol(box.shape[1], rng=seed).random_base2(effort) for seed in range(_RULES))
+        averages = torch.stack(
+            [self._values(box[0].lerp(box[1], torch.from_numpy(u))).mean(0) for u in rules]
+        )
+        variance = averages[:, 1:].mean(0).square().sum() + averages[:, 0].var() / _RULES
+        return float(averages[:, 0].mean()), float(variance) ** 0.5
+
+    def sobol_indices(self, box: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """First-order and total indices (2, d) over posterior draws, and their 95% half-widths."""
+        width = sum(block.shape[1] for block in self.draws)
+        used = torch.cat([block.any(0) for block in self.draws]).cpu()
+        count, uniform = int(used.sum()), [scipy.stats.uniform()] * box.shape[1]
+        columns = 1 + torch.arange(width)[used][:_SOBOL_DRAWS]
+
+        def draws(u: np.ndarray) -> np.ndarray:
+            values = self._values(box[0].lerp(box[1], torch.from_numpy(u.T)))
+            return (values[:, :1] + count**0.5 * values[:, columns]).T.numpy()
+
+        if len(columns) < 2:  # the function is constant
+            return np.zeros((2, box.shape[1])), np.zeros((2, box.shape[1]))
+        runs = [
+            scipy.stats.sobol_indices(func=draws, n=_SOBOL_POINTS, dists=uniform, rng=k)
+            for k in range(_RULES)
+        ]
+        found = np.reshape(
+            [(run.first_order, run.total_order) for run in runs], (_RULES, 2, len(columns), -1)
+        )
+        variance = found.mean(0).var(1, ddof=1) + found.mean(2).var(0, ddof=1) / _RULES
+        return found.mean((0, 2)), scipy.stats.t.ppf(0.975, _RULES - 1) * variance**0.5
 
     def to_tensors(self) -> dict[str, Tensor]:
         affine = torch.tensor([self.offset, self.scale], dtype=torch.float64)

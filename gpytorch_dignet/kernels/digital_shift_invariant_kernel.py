@@ -1,19 +1,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gpytorch.constraints import Interval
+from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from gpytorch.priors import Prior
+from linear_operator import LinearOperator
+from linear_operator.operators import KernelLinearOperator
 from torch import Tensor
 
+from .. import limits
+from ..designs.recognition import find_design, to_unit_cube
 from ..nets import walsh
+from ..nets.construction import as_bounds
+from ..operators.design_linear_operator import DesignLinearOperator
+from ..primitives import series
 from .base import Hyperparameter, ResizableKernel, check_inputs
+from .prediction_strategy import DesignPredictionStrategy
 
 Order = int | Sequence[int] | str
+#: In eval mode, larger matrices are computed only in the parts that are asked for.
+_LAZY_ENTRIES = 1 << 18
 
 
 class DigitalShiftInvariantKernel(ResizableKernel):
@@ -26,10 +37,14 @@ class DigitalShiftInvariantKernel(ResizableKernel):
     :math:`\frac12 2^{-p a_1} \prod_{i>1} h 2^{-q a_i}` in :math:`K_j`, where p is ``decay``,
     q is ``smoothness`` and h is ``coupling``. Wrap the kernel in ``ScaleKernel`` for a scale.
 
+    On training rows that are a digital net, with equal noise, an ``ExactGP`` on this kernel is
+    exact in O(n log n). On other rows its matrix is dense.
+
     Args:
         order: 1 to 4, one such order for each column, or ``"learned"``.
         weights_prior: a prior on the ``weights`` w.
         weights_constraint: by default, positive.
+        bounds: ``(low, high)`` for each column, to take inputs in those units.
         **kwargs: ``ard_num_dims``, ``batch_shape`` and ``active_dims``, as for any kernel.
 
     >>> kernel = DigitalShiftInvariantKernel(order=1)
@@ -49,6 +64,7 @@ class DigitalShiftInvariantKernel(ResizableKernel):
         order: Order = 2,
         weights_prior: Prior | None = None,
         weights_constraint: Interval | None = None,
+        bounds: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(ard_num_dims=ard_num_dims, **kwargs)
@@ -61,6 +77,9 @@ class DigitalShiftInvariantKernel(ResizableKernel):
             if ard_num_dims not in (None, len(orders)):
                 raise ValueError(f"order has {len(orders)} entries for {ard_num_dims} columns.")
             self.ard_num_dims = len(orders)
+        self.bounds = None if bounds is None else torch.tensor(as_bounds(bounds, self.ard_num_dims))
+        if self.bounds is not None:
+            self.ard_num_dims = self.bounds.shape[1]
         d = self.ard_num_dims or 1
         shape = (*self.batch_shape, 1, d)
         self.add_hyperparameter(
@@ -83,59 +102,119 @@ class DigitalShiftInvariantKernel(ResizableKernel):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)
         destination[f"{prefix}orders"] = torch.tensor(self.orders, dtype=torch.long)
+        destination[f"{prefix}bounds"] = torch.empty(2, 0) if self.bounds is None else self.bounds
 
     def _adopt_state(self, state: dict[str, Any], prefix: str) -> None:
         self._set_orders(state.pop(f"{prefix}orders", torch.tensor(self.orders)).tolist())
+        if (bounds := state.pop(f"{prefix}bounds", None)) is not None:
+            self.bounds = bounds.to("cpu", copy=True) if bounds.numel() else None
         width = state.get(f"{prefix}raw_weights", self.raw_weights).shape[-1]
         if width != self.raw_weights.shape[-1]:
             self.ard_num_dims = width if width > 1 else None
-
-    def _series(self, num_dims: int) -> list[Tensor]:
-        """The learned p, q and h, each of shape (..., d)."""
-        values = self.decay, self.smoothness, self.coupling
-        return [value.squeeze(-2).expand(*self.batch_shape, num_dims) for value in values]
 
     def log_walsh_coefficients(self, num_dims: int, digits: int) -> Tensor:
         """Return the logs of each column's first ``2 ** digits`` coefficients: (..., d, 2^b)."""
         log_weights = self.weights.mT.log().expand(*self.batch_shape, num_dims, 1)
         if not self.orders:
-            p, q, h = self._series(num_dims)
+            _, p, q, h = (value.squeeze(-2) for value in self._hyperparameters(num_dims).values())
             logs = walsh.learned_log_coefficients(p, q, h, digits)
         else:
             logs = _fixed_order_table(tuple(self.orders), digits).to(log_weights)
         return torch.nn.functional.pad(logs + log_weights, (1, 0))
 
-    def from_differences(self, differences: Sequence[Tensor] | Tensor, num_dims: int) -> Tensor:
-        """Return the kernel in float64, given each column's integer differences (..., N)."""
-        weights = self.weights.double().expand(*self.batch_shape, 1, num_dims)
-        orders = np.broadcast_to(self.orders or 0, num_dims)
-        product = weights.new_ones(())
-        for j, difference in enumerate(differences):
-            if not self.orders:
-                batch = torch.broadcast_shapes(self.batch_shape, difference.shape[:-1])
-                p, q, h = (value[..., j].expand(batch) for value in self._series(num_dims))
-                part = walsh.learned_values(difference.expand(*batch, -1), p, q, h)
-            else:
-                part = walsh.fixed_order_values(difference, orders[j])
-            product = product * (1 + weights[..., j] * part)
-        return product
+    def _hyperparameters(self, num_dims: int) -> dict[str, Tensor]:
+        names = ["weights"] if self.orders else ["weights", "decay", "smoothness", "coupling"]
+        return {name: getattr(self, name).expand(*self.batch_shape, 1, num_dims) for name in names}
+
+    def first_column(self, digits: Tensor) -> Tensor:
+        """The float64 kernel between a net's first point and all its points, digits (d, n)."""
+        values = self._hyperparameters(len(digits))
+        if self.orders or self.batch_shape:
+            return _from_differences(digits ^ digits[:, :1], self.orders, **values)
+        tables = walsh.learned_tables(*(value[0] for value in values.values()))
+        return series.products(digits[:, :1], digits, tables)[0]
+
+    def _to_cube(self, x: Tensor) -> Tensor:
+        check_inputs(x, self.ard_num_dims)
+        unit = (
+            x.detach()
+            if self.bounds is None
+            else to_unit_cube(x.detach(), *self.bounds.to(x.device))
+        )
+        if ((unit < 0) | (unit > 1)).any():
+            raise ValueError(
+                "DigitalShiftInvariantKernel needs inputs in [0, 1], or within its bounds. Rescale "
+                "them, or use DigitalNetInterpolationKernel.from_data, which takes any units."
+            )
+        return unit
 
     def evaluate(self, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
-        """The kernel matrix, or its row-paired values, in float64."""
-        for x in (x1, x2):
-            check_inputs(x, self.ard_num_dims)
-            if ((x < 0) | (x > 1)).any():
-                raise ValueError(
-                    "DigitalShiftInvariantKernel needs inputs in [0, 1]. Rescale them, or use "
-                    "DigitalNetInterpolationKernel.from_data, which takes any units."
-                )
-        pairs = zip(walsh.to_digits(x1).unbind(-1), walsh.to_digits(x2).unbind(-1), strict=True)
-        xor = (a ^ b if diag else (a[..., :, None] ^ b[..., None, :]).flatten(-2) for a, b in pairs)
-        values = self.from_differences(xor, x1.shape[-1])
-        return values if diag else values.unflatten(-1, (x1.shape[-2], x2.shape[-2]))
+        """The dense kernel matrix, or its row-paired values, in float64."""
+        values = self._hyperparameters(x1.shape[-1])
+        return _matrix(self._to_cube(x1), self._to_cube(x2), self.orders, diag, **values)
 
-    def _forward(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor:
-        return self.evaluate(x1, x2, diag).to(self.raw_weights.dtype)
+    def _forward(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor | LinearOperator:
+        dtype, square = self.raw_weights.dtype, not diag and x1.ndim == 2 and torch.equal(x1, x2)
+        if square and (design := find_design(self._to_cube(x1))):
+            return DesignLinearOperator(
+                x1.new_ones(1, dtype=dtype), self.first_column(design.digits), design
+            )
+        if diag or self.training or x1.shape[-2] * x2.shape[-2] <= _LAZY_ENTRIES:
+            return self.evaluate(x1, x2, diag).to(dtype)
+        function = functools.partial(_matrix, orders=self.orders, dtype=dtype)
+        points = (self._to_cube(x) for x in (x1, x2))
+        return _LazyMatrix(*points, covar_func=function, **self._hyperparameters(x1.shape[-1]))
+
+    def prediction_strategy(self, *args: Any, **kwargs: Any) -> DefaultPredictionStrategy:
+        return DesignPredictionStrategy(*args, **kwargs)
+
+
+class _LazyMatrix(KernelLinearOperator):
+    """Its dtype is the hyperparameters', since the points stay in float64."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._kwargs["weights"].dtype
+
+    def to_dense(self) -> Tensor:
+        return self.covar_mat
+
+
+def _from_differences(differences: Iterable[Tensor], orders: list[int], **values: Tensor) -> Tensor:
+    """The kernel in float64, from each column's integer differences (..., N)."""
+    weights = values["weights"].double()
+    product, every = weights.new_ones(()), np.broadcast_to(orders or 0, weights.shape[-1])
+    names = ("weights", "decay", "smoothness", "coupling")
+    for j, difference in enumerate(differences):
+        if orders:
+            factor = 1 + weights[..., j] * walsh.fixed_order_values(difference, every[j])
+        else:
+            tables = walsh.learned_tables(*(values[name][..., 0, j] for name in names))
+            batch = torch.broadcast_shapes(tables.shape[:-3], difference.shape[:-1])
+            factor = series.factors(
+                difference.expand(*batch, -1), tables.expand(*batch, -1, -1, -1)
+            )
+        product = product * factor
+    return product
+
+
+def _matrix(
+    x1: Tensor,
+    x2: Tensor,
+    orders: list[int],
+    diag: bool = False,
+    dtype: torch.dtype = torch.float64,
+    **values: Tensor,
+) -> Tensor:
+    limits.require_memory(
+        0 if diag else 100 * x1[..., 0].numel() * x2.shape[-2],
+        "The dense matrix of a DigitalShiftInvariantKernel on rows that are not a net",
+        "Wrap it in a DigitalNetInterpolationKernel.",
+    )
+    pairs = zip(walsh.to_digits(x1).unbind(-1), walsh.to_digits(x2).unbind(-1), strict=True)
+    xor = (a ^ b if diag else (a[..., :, None] ^ b[..., None, :]).flatten(-2) for a, b in pairs)
+    product = _from_differences(xor, orders, **values).to(dtype)
+    return product if diag else product.unflatten(-1, (x1.shape[-2], x2.shape[-2]))
 
 
 @functools.lru_cache(maxsize=8)

@@ -16,7 +16,11 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import exact_gp
 from linear_operator import LinearOperator
-from linear_operator.operators import MaskedLinearOperator, SumLinearOperator
+from linear_operator.operators import (
+    BlockInterleavedLinearOperator,
+    MaskedLinearOperator,
+    SumLinearOperator,
+)
 from torch import Tensor
 
 from ..operators.noisy_linear_operator import NoisyLinearOperator
@@ -87,5 +91,5 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def install() -> None:
     _wrap(gpytorch.distributions.MultivariateNormal, "log_prob", _log_prob)
     _wrap(exact_gp, "prediction_strategy", _prediction_strategy)
-    for owner in (LazyEvaluatedKernelTensor, SumLinearOperator):
+    for owner in (LazyEvaluatedKernelTensor, SumLinearOperator, BlockInterleavedLinearOperator):
         _wrap(owner, "zero_mean_mvn_samples", _samples)

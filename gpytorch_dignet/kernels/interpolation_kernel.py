@@ -14,12 +14,14 @@ from ..nets import construction
 from ..nets.geometry import Geometry
 from ..operators.dyadic_linear_operator import DyadicLinearOperator
 from ..operators.interpolated_linear_operator import DigitalNetInterpolatedLinearOperator
+from ..planning.ladder import plan_ladder
+from ..planning.pilot import Pilot, Planner
+from ..planning.table import plan_table
 from ..primitives.hadamard import fwht
 from . import hooks
 from .base import Hyperparameter, check_inputs
 from .digital_shift_invariant_kernel import DigitalShiftInvariantKernel
 from .net_kernel import NetKernel
-from .pilot import Pilot, Planner
 
 Bounds = Sequence[Sequence[float]] | Tensor | np.ndarray
 
@@ -140,16 +142,12 @@ class DigitalNetInterpolationKernel(NetKernel):
             raise ValueError("from_data needs at least one row.")
         check_inputs(x, None)
         linear = construction.is_linear(interpolation)
-        planner = Planner(
-            lambda g: cls._learned(g).to(x.device, torch.float32),
-            x,
-            targets,
-            bounds,
-            linear,
-            seed,
-            precision,
-        )
-        return planner.plan(layout)
+
+        def build(geometry: Geometry) -> DigitalNetInterpolationKernel:
+            return cls._learned(geometry).to(x.device, torch.float32)
+
+        planner = Planner(build, x, targets, precision, bounds, linear, seed)
+        return plan_ladder(planner) if planner.wants_ladder(layout) else plan_table(planner)
 
     @classmethod
     def _learned(

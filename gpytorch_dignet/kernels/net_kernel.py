@@ -27,6 +27,8 @@ class NetKernel(ResizableKernel):
                 "diagonalise it. Use DigitalShiftInvariantKernel as the base kernel, with any "
                 "ScaleKernel outside, or DigitalNetInterpolationKernel.from_data(train_x, train_y)."
             )
+        if base_kernel.bounds is not None:
+            raise ValueError(f"Give the bounds to {type(self).__name__}, not to its base kernel.")
         if base_kernel.ard_num_dims not in (None, width := geometry.input_map.num_features):
             raise ValueError(
                 f"The nets have {width} columns, but ard_num_dims is {base_kernel.ard_num_dims}."
@@ -44,7 +46,7 @@ class NetKernel(ResizableKernel):
     def net_spectrum(self) -> Tensor:
         """The eigenvalues over M of the base kernel on the given net, in float64."""
         digits = walsh.to_digits(self.inducing_points).T
-        column = self.base_kernel.from_differences(digits ^ digits[:, :1], len(digits))
+        column = self.base_kernel.first_column(digits)
         spectrum = fwht(column) * column.shape[-1] ** -0.5
         return spectrum.maximum(1e-17 * column[..., :1])  # what rounding has pushed below zero
 

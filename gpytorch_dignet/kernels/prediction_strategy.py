@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import gpytorch
@@ -9,13 +10,13 @@ import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from gpytorch.likelihoods import Likelihood
 from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrategy
 from linear_operator import LinearOperator
 from linear_operator.operators import ZeroLinearOperator
 from torch import Tensor
 
 from .. import settings
+from ..operators.design_linear_operator import DesignLinearOperator, DesignPosteriorLinearOperator
 from ..operators.noisy_linear_operator import NoisyLinearOperator, max_dense_size
 from ..operators.posterior_linear_operator import PosteriorLinearOperator
 from ..operators.structure import as_covariance, pick
@@ -43,6 +44,28 @@ class RebuildingStrategy(DefaultPredictionStrategy):
         covariance = full_output.lazy_covariance_matrix.evaluate_kernel().detach()
         frozen = type(full_output)(full_output.mean.detach(), covariance)
         return type(self)(full_inputs, frozen, full_targets, likelihood)
+
+
+class DesignPredictionStrategy(RebuildingStrategy):
+    """Exact, in memory linear in n, if the rows are a net. Otherwise GPyTorch's default."""
+
+    @cached_property
+    def _train_covariance(self) -> LinearOperator:
+        return self.lik_train_train_covar.evaluate_kernel().detach()
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
+    ) -> tuple[Tensor, LinearOperator]:
+        train = self._train_covariance
+        if not isinstance(train, DesignLinearOperator):
+            return super().exact_prediction(test_mean, test_test_covar, test_train_covar)
+        residual = (self.train_labels - self.train_prior_dist.loc).detach().double().unsqueeze(-1)
+        weights = train.solve(residual)
+        covariance = DesignPosteriorLinearOperator(
+            test_test_covar.detach(), test_train_covar.detach(), train
+        )
+        shift = torch.cat([block.double() @ weights for block in covariance.blocks()], dim=-2)
+        return test_mean + shift.squeeze(-1).to(test_mean), covariance
 
 
 class DigitalNetPredictionStrategy(RebuildingStrategy):

@@ -54,7 +54,9 @@ class DigitalNetDirichletGP(DigitalNetGP):
         alpha_epsilon: float = 0.01,
     ) -> None:
         labels = as_labels(labels)
-        likelihood = DirichletClassificationLikelihood(labels, alpha_epsilon, dtype=train_x.dtype)
+        likelihood = DirichletClassificationLikelihood(
+            labels, alpha_epsilon, learn_additional_noise=True, dtype=train_x.dtype
+        )
         if covar_module is None:
             kernel = DigitalNetInterpolationKernel.from_data(train_x, labels)
             covar_module = ScaleKernel(kernel, batch_shape=torch.Size([likelihood.num_classes]))

@@ -48,6 +48,14 @@ def net_digits(net: Any, net_size: int | None) -> np.ndarray:
     return digits.astype(np.int64)
 
 
+def span(generators: np.ndarray) -> np.ndarray:
+    """Row i is the XOR of the generators (m, d) that the bits of i select."""
+    points = np.zeros_like(generators[:1])
+    for generator in generators:
+        points = np.concatenate([points, points ^ generator])
+    return points
+
+
 def to_box_order(digits: np.ndarray, name: str = "The net") -> tuple[list[int], np.ndarray]:
     """Choose the most even box shape that works, and sort the net's points by their box.
 
@@ -57,10 +65,7 @@ def to_box_order(digits: np.ndarray, name: str = "The net") -> tuple[list[int], 
     size, d = digits.shape
     m = count_digits(size)
     generators = digits[1 << np.arange(m)] ^ digits[0]
-    rebuilt = digits[:1]
-    for generator in generators:
-        rebuilt = np.concatenate([rebuilt, rebuilt ^ generator])
-    if not np.array_equal(rebuilt, digits):
+    if not np.array_equal(span(generators) ^ digits[0], digits):
         raise ValueError(
             f"{name} is not a digital net: its points lack the XOR structure "
             "u[i ^ j] = u[i] ^ u[j] ^ u[0]. Nested uniform scrambling (NUS), lattices and Halton "

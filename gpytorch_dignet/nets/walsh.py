@@ -14,6 +14,8 @@ from torch import Tensor
 #: Binary digits kept of a number in [0, 1): as many as float64 converts exactly.
 PRECISION = 53
 _LOG2 = math.log(2)
+_PLACES = torch.arange(64, dtype=torch.float64).view(16, 1, 4)
+_SIGNS = 1.0 - 2 * ((torch.arange(16).unsqueeze(1) >> torch.arange(3, -1, -1)) & 1).double()
 
 
 def to_digits(x: Tensor) -> Tensor:
@@ -54,7 +56,7 @@ def learned_log_coefficients(p: Tensor, q: Tensor, h: Tensor, digits: int) -> Te
 
     With k's set digits ``a_1 > a_2 > ...``, ``c_k = 2^(-p a_1) / 2 * prod_(i>1) h 2^(-q a_i)``.
     """
-    place = torch.arange(digits, device=p.device) * _LOG2
+    place = torch.arange(digits).to(p) * _LOG2
     finest = (-p.unsqueeze(-1) * place - _LOG2).split(1, dim=-1)
     coarser = (h.log().unsqueeze(-1) - q.unsqueeze(-1) * place).split(1, dim=-1)
     below, parts = torch.zeros_like(finest[0]), []
@@ -64,22 +66,23 @@ def learned_log_coefficients(p: Tensor, q: Tensor, h: Tensor, digits: int) -> Te
     return torch.cat(parts, dim=-1)
 
 
-def learned_values(difference: Tensor, p: Tensor, q: Tensor, h: Tensor) -> Tensor:
-    """Sum the learned series at differences (..., N), for parameters of shape (...).
+def learned_tables(weights: Tensor, p: Tensor, q: Tensor, h: Tensor) -> Tensor:
+    """Tabulate ``1 + weight * K`` for :mod:`~gpytorch_dignet.primitives.series`: (..., bytes, 256, 2).
 
-    With ``s_a = +-1`` for digit ``a``, the sum is
-    ``sum_a 2^(-p a) s_a / 2 * prod_(b<a) (1 + h 2^(-q b) s_b)``, tabulated eight digits at a time.
+    With ``s_a = +-1`` for digit ``a``, ``K = sum_a 2^(-p a) s_a / 2 * prod_(b<a) (1 + h 2^(-q b) s_b)``.
+    Bytes whose terms are all lost in rounding are left out.
     """
-    p, q, h = (value.double()[..., None, None] for value in (p, q, h))
-    offset, byte = torch.arange(8, device=p.device), torch.arange(256, device=p.device)
-    signs = 1 - 2 * ((byte[:, None] >> (7 - offset)) & 1)
-    total, carried = p.new_zeros(()), p.new_ones(())
-    for first in range(0, PRECISION, 8):
-        place = first + offset
-        products = (1 + h * torch.exp2(-q * place) * signs).cumprod(-1)
-        before = torch.cat([torch.ones_like(products[..., :1]), products[..., :-1]], dim=-1)
-        sums = (torch.exp2(-p * place - 1) * signs * before).sum(-1)
-        index = ((difference << 3) >> (PRECISION - 5 - first)) & 255
-        total = total + carried * sums.take_along_dim(index, dim=-1)
-        carried = carried * products[..., -1].take_along_dim(index, dim=-1)
-    return total
+    weights, p, q, h = (value.double()[..., None, None, None] for value in (weights, p, q, h))
+    place, signs = _PLACES.to(p.device), _SIGNS.to(p.device)
+    sizes, gains = torch.exp2(-p * place - 1), h * torch.exp2(-q * place)
+    bounds = sizes.detach().flatten(-3) * (1 + gains.detach()).flatten(-3).cumprod(-1)
+    count = 4 * max(int((bounds.reshape(-1, 4, 16).amax((0, 2)) > 1e-16).sum()), 1)
+    # Tabulate four digits at a time, and then join the halves of each byte.
+    products = (1 + gains[..., :count, :, :] * signs).cumprod(-1)
+    before = torch.nn.functional.pad(products[..., :-1], (1, 0), value=1)
+    sums = ((weights * sizes)[..., :count, :, :] * signs * before).sum(-1) + (
+        place[:count, :, 0] == 0
+    )
+    halves = torch.stack([sums, products[..., -1]], dim=-1)
+    high, low = halves[..., ::2, :, None, :], halves[..., 1::2, None, :, :]
+    return torch.addcmul(high * high.new_tensor([1, 0]), high[..., 1:], low).flatten(-3, -2)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import (
+    BlockInterleavedLinearOperator,
     KroneckerProductLinearOperator,
     RootLinearOperator,
     SumLinearOperator,
@@ -16,7 +17,13 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..primitives.interpolation import LANES
-from ..solver.covariance import Covariance, LowRankCovariance, SumCovariance, TaskCovariance
+from ..solver.composites import (
+    InterleavedCovariance,
+    LowRankCovariance,
+    SumCovariance,
+    TaskCovariance,
+)
+from ..solver.covariance import Covariance
 
 Index = tuple[int, ...]
 
@@ -42,11 +49,13 @@ def pick(tensor: Tensor, index: Index, event_ndim: int) -> Tensor:
 
 
 def is_structured(operator: LinearOperator) -> bool:
-    """Whether this is nets, perhaps with low-rank terms added or multiplied by a task matrix."""
+    """Whether this is nets, perhaps with low-rank terms added or with several outputs."""
     if isinstance(operator, NetOperator):
         return operator.is_covariance
     if isinstance(operator, KroneckerProductLinearOperator):
         return len(operator.linear_ops) == 2 and is_structured(operator.linear_ops[0])
+    if isinstance(operator, BlockInterleavedLinearOperator):
+        return is_structured(operator.base_linear_op)
     if isinstance(operator, SumLinearOperator):
         terms = [term for term in operator.linear_ops if not isinstance(term, RootLinearOperator)]
         return bool(terms) and all(map(is_structured, terms))
@@ -64,6 +73,9 @@ def as_covariance(operator: LinearOperator, members: list[Index]) -> Covariance:
         data, tasks = operator.linear_ops
         root = psd_safe_cholesky(pick(tasks.to_dense(), members[0], 2).double())
         return TaskCovariance(as_covariance(data, members), root)
+    if isinstance(operator, BlockInterleavedLinearOperator):
+        outputs = ([(*index, k) for index in members] for k in range(operator.num_blocks))
+        return InterleavedCovariance([as_covariance(operator.base_linear_op, m) for m in outputs])
     return SumCovariance([as_covariance(term, members) for term in operator.linear_ops])
 
 

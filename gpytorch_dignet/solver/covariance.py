@@ -6,10 +6,10 @@ covariance of any other rows. For the nets, F is W, S is K_UU and the weights ar
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -53,6 +53,18 @@ class Covariance(ABC):
     def matmul(self, values: Tensor) -> Tensor:
         return by_blocks(lambda block: self.evaluate(self.lift(block)), values)
 
+    def nets(self) -> list[NetCovariance]:
+        """The nets within, if this covariance has :meth:`take` and :meth:`entries`."""
+        return []
+
+    def take(self, rows: Tensor) -> Covariance:
+        """The covariance of some of the rows."""
+        raise NotImplementedError
+
+    def entries(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Paired entries, in float64."""
+        raise NotImplementedError
+
 
 @dataclass(eq=False)
 class NetCovariance(Covariance):
@@ -69,15 +81,18 @@ class NetCovariance(Covariance):
     def num_weights(self) -> int:
         return self.layout.size
 
-    @cached_property
+    @functools.cached_property
     def first_column(self) -> Tensor:
         """K_UU's first column in each net, in float64."""
         return transform_tables(self.spectrum.double().unsqueeze(1), self.layout.starts).squeeze(1)
 
-    def take(self, rows: Tensor | slice) -> NetCovariance:
+    def nets(self) -> list[NetCovariance]:
+        return [self]
+
+    def take(self, rows: Tensor) -> NetCovariance:
         return NetCovariance(self.layout, self.points[:, rows].contiguous(), self.spectrum)
 
-    def entries(self, rows: Tensor | slice, columns: Tensor | slice) -> Tensor:
+    def entries(self, rows: Tensor, columns: Tensor) -> Tensor:
         left, right = self.points[:, rows], self.points[:, columns]
         return interpolation.entries(self.layout, left, right, self.first_column)
 
@@ -136,84 +151,3 @@ class NetCovariance(Covariance):
                     self._walsh(nets, pad_to_lanes(block)).square_()[:, : len(part)], part
                 )
         return energy
-
-
-@dataclass(eq=False)
-class LowRankCovariance(Covariance):
-    """``F F^T`` for explicit features (n, k), such as a linear trend."""
-
-    features: Tensor
-
-    def __len__(self) -> int:
-        return len(self.features)
-
-    @property
-    def num_weights(self) -> int:
-        return self.features.shape[1]
-
-    def evaluate(self, weights: Tensor) -> Tensor:
-        return self.features.to(weights.dtype) @ weights
-
-    def lift(self, values: Tensor) -> Tensor:
-        return self.features.to(values.dtype).T @ values
-
-    def colour_(self, white: Tensor) -> Tensor:
-        return white
-
-
-@dataclass(eq=False)
-class SumCovariance(Covariance):
-    """A sum of covariances, whose weights are stacked."""
-
-    terms: Sequence[Covariance]
-
-    def __len__(self) -> int:
-        return len(self.terms[0])
-
-    @property
-    def num_weights(self) -> int:
-        return sum(term.num_weights for term in self.terms)
-
-    def _split(self, weights: Tensor) -> zip[tuple[Covariance, Tensor]]:
-        parts = weights.split([term.num_weights for term in self.terms])
-        return zip(self.terms, parts, strict=True)
-
-    def evaluate(self, weights: Tensor) -> Tensor:
-        return torch.stack([term.evaluate(part) for term, part in self._split(weights)]).sum(0)
-
-    def lift(self, values: Tensor) -> Tensor:
-        return torch.cat([term.lift(values) for term in self.terms])
-
-    def colour_(self, white: Tensor) -> Tensor:
-        return torch.cat([term.colour_(part) for term, part in self._split(white)])
-
-
-@dataclass(eq=False)
-class TaskCovariance(Covariance):
-    """``K (x) (root root^T)``: several correlated tasks at each row, interleaved."""
-
-    data: Covariance
-    root: Tensor  # (tasks, tasks)
-
-    def __len__(self) -> int:
-        return len(self.data) * len(self.root)
-
-    @property
-    def num_weights(self) -> int:
-        return self.data.num_weights * len(self.root)
-
-    def _apply(self, function: Callable[[Tensor], Tensor], mix: Tensor, values: Tensor) -> Tensor:
-        mixed = mix.to(values.dtype) @ values.unflatten(0, (-1, len(self.root)))
-        return function(mixed.flatten(1)).reshape(-1, values.shape[1])
-
-    def evaluate(self, weights: Tensor) -> Tensor:
-        return self._apply(self.data.evaluate, self.root, weights)
-
-    def lift(self, values: Tensor) -> Tensor:
-        return self._apply(self.data.lift, self.root.T, values)
-
-    def colour_(self, white: Tensor) -> Tensor:
-        return self.data.colour_(white.reshape(self.data.num_weights, -1)).reshape(white.shape)
-
-    def matmul(self, values: Tensor) -> Tensor:
-        return self._apply(self.data.matmul, self.root @ self.root.T, values)

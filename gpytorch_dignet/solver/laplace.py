@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from ..likelihoods.links import Link
-from .covariance import Covariance, TaskCovariance
+from .composites import TaskCovariance
+from .covariance import Covariance
 from .newton import newton
 from .system import System, build_system
 

@@ -14,6 +14,7 @@ from scipy.spatial import cKDTree
 
 from ..primitives.layout import Layout
 from ..primitives.runtime import compiled
+from .covariance import NetCovariance
 
 Array = Any
 NUM_NEIGHBOURS = 10
@@ -53,17 +54,22 @@ _last_found: weakref.WeakKeyDictionary[Layout, tuple[bytes, Neighbours]]
 _last_found = weakref.WeakKeyDictionary()
 
 
-def find_neighbours(layout: Layout, points: torch.Tensor) -> Neighbours:
+def _locations(nets: NetCovariance) -> np.ndarray:
+    layout = nets.layout
+    slopes = layout.placements[..., :-1] * ((1 << layout.digits) - 1)[..., None]
+    density = np.bincount(layout.columns.ravel(), np.abs(slopes).sum(1).ravel())
+    features = nets.points.numpy(force=True)[: len(density)]
+    used = (density > 0) & (np.ptp(features, axis=1) > 0)
+    used[0] |= not used.any()
+    return features[used].T * density[used]
+
+
+def find_neighbours(terms: list[NetCovariance]) -> Neighbours:
     """Search in the metric of the nets' resolution.
 
     A training loop asks about the same rows at each step, so each layout keeps its last answer.
     """
-    slopes = layout.placements[..., :-1] * ((1 << layout.digits) - 1)[..., None]
-    density = np.bincount(layout.columns.ravel(), np.abs(slopes).sum(1).ravel())
-    features = points.numpy(force=True)[: len(density)]
-    used = (density > 0) & (np.ptp(features, axis=1) > 0)
-    used[0] |= not used.any()
-    locations = np.ascontiguousarray(features[used].T * density[used])
+    layout, locations = terms[0].layout, np.ascontiguousarray(np.hstack([*map(_locations, terms)]))
     key = hashlib.sha256(locations.data).digest()
     last = _last_found.get(layout)
     if last is None or last[0] != key:

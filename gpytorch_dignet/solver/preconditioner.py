@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..primitives.interpolation import LANES
-from .covariance import Covariance, NetCovariance
+from .covariance import Covariance
 from .neighbours import find_neighbours
 from .whitener import DiagonalWhitener, SparseWhitener
 
@@ -28,21 +28,23 @@ class Preconditioner:
     """Applies ``P^-1 = B (I + U diag(gains) U^T)^-1 B^T`` to rows in the given ``order``."""
 
     def __init__(self, covariance: Covariance, noise: Tensor) -> None:
-        nets = covariance if isinstance(covariance, NetCovariance) else None
-        self.is_cheap = bool(nets and (nets.layout.num_corners**2).sum() <= _CHEAP_ENTRY)
+        nets = covariance.nets()
+        self.is_cheap = 0 < sum((term.layout.num_corners**2).sum() for term in nets) <= _CHEAP_ENTRY
         self.order: Tensor | None = None
         self.whitener: DiagonalWhitener | SparseWhitener = DiagonalWhitener(noise)
         rank = min(64 if self.is_cheap else 128, len(noise))
         self._basis, self._gains = _sketch(covariance, self.whitener, noise, rank)
         left = self._gains[0] if len(self._gains) == rank else 0
         if nets and left > (_CHEAP_THRESHOLD if self.is_cheap else _DEAR_THRESHOLD):
-            neighbours = find_neighbours(nets.layout, nets.points)
+            neighbours = find_neighbours(nets)
             self.order = torch.from_numpy(neighbours.order).to(noise.device)
             noise = noise[self.order]
             # Falling just short of the sketch keeps the remainder positive definite.
             low_rank = self._basis[self.order].mul_(0.999 * self._gains.sqrt().float())
             low_rank *= noise.sqrt().float().unsqueeze(1)
-            self.whitener = SparseWhitener(nets.take(self.order), low_rank, noise, neighbours.sets)
+            self.whitener = SparseWhitener(
+                covariance.take(self.order), low_rank, noise, neighbours.sets
+            )
             self._basis, self._gains = _orthogonalise(self.whitener.t_matmul(low_rank))
         self._noise = noise
         self.logdet = self.whitener.logdet + self._gains.log1p().sum()

@@ -26,7 +26,7 @@ _DIRICHLET_PRIOR = 0.01
 _LEAST_PRECISION = 1e-6
 _CALIBRATION_VALUES = 100_000
 #: Rows are left out of a latent's solve while they hold this little of its precision in all.
-_IDLE_SHARE = 0.01
+_IDLE_SHARE = 0.002
 
 
 def prior_offsets(link: Link, counts: Tensor, inference: str) -> Tensor:
@@ -66,21 +66,29 @@ class Sites:
         mean: Tensor,
         variance: Tensor,
         seed: int,
+        extra: float,
     ) -> None:
         self._layout, self._points, self._counts = layout, points, counts.float()
         self._link, self._inference, self._offsets = link, inference, offsets.float()
         self.mean, self.variance = mean.float(), variance.float()
+        # Dirichlet sites know nothing of wrong labels, so they get a learned extra variance.
+        self._raw_extra = self.mean.new_tensor(math.log(extra)).requires_grad_()
         self.precision, self._weighted = self._proposal()
         self._draws = PriorDraws(layout, points, LANES, seed)
         self._solutions = self.mean.new_zeros(len(offsets), len(counts), LANES)
-        self.parameters: list[Tensor] = []
+        self.parameters = [self._raw_extra] if inference == "dirichlet" else []
         self.num_observations = len(counts)
+
+    @property
+    def extra(self) -> float:
+        return math.exp(self._raw_extra.item())
 
     def _proposal(self) -> tuple[Tensor, Tensor]:
         """Each site's precision, and its precision times its target."""
         if self._inference == "dirichlet":
             precision, weighted = _dirichlet_sites(self._counts)
-            return precision, weighted - precision * self._offsets
+            noisier = 1 / (1 / precision + self.extra / self._counts.sum(1, keepdim=True))
+            return noisier, noisier * (weighted / precision - self._offsets)
         latent = self.mean + self._offsets
         if self._inference == "laplace":
             gradient, precision = self._link.derivatives(latent, self._counts)
@@ -111,6 +119,8 @@ class Sites:
         ``tolerance`` of the solves are in posterior standard deviations.
         """
         self._spectrum = spectrum
+        if self._inference == "dirichlet":
+            self.settle_at(self.mean)
         covariance, before = NetCovariance(self._layout, self._points, spectrum), self.mean
         functions, gradient = self._draws.functions(covariance), torch.zeros_like(spectrum)
         signs = spectrum.new_full((LANES,), 1 / (LANES - 1))
@@ -136,11 +146,10 @@ class Sites:
         means, variances = [], []
         for solution in self._solutions:
             rows = solution.any(1)
-            fitted = (
-                NetCovariance(self._layout, self._points, covariance.spectrum)
-                .take(rows)
-                .matmul(solution[rows], covariance)
+            active = NetCovariance(
+                self._layout, self._points[:, rows].contiguous(), covariance.spectrum
             )
+            fitted = active.matmul(solution[rows], covariance)
             means.append(fitted[:, 0].clone())
             variances.append(fitted.sub_(functions)[:, 1:].square_().mean(1))
         return torch.stack(means, dim=1), torch.stack(variances, dim=1)
@@ -150,20 +159,16 @@ class Sites:
         covariance = NetCovariance(self._layout, points, self._spectrum)
         return self._marginals(covariance, self._draws.functions(covariance))
 
-    def sharpness(self, copies: Tensor) -> float:
+    def sharpness(self) -> float:
         """The factor on the posterior mean that best predicts each row from the others.
 
-        Gaussian approximations are too unsure of well separated classes. A row that merges
-        several ``copies`` gives up only one of them.
+        Gaussian approximations are too unsure of well separated classes.
         """
-        precision, weighted = (
-            site / copies.unsqueeze(1) for site in (self.precision, self._weighted)
-        )
-        variance = self.variance / (1 - self.variance * precision).clamp_min(0.2)
-        mean = self.mean - variance * (weighted - precision * self.mean)
+        variance = self.variance / (1 - self.variance * self.precision).clamp_min(0.2)
+        mean = self.mean - variance * (self._weighted - self.precision * self.mean)
         rows = slice(None, None, mean.numel() // _CALIBRATION_VALUES + 1)
         mean, variance, counts = mean[rows].float(), variance[rows].float(), self._counts[rows]
-        unit = float((counts.sum(1) / copies[rows]).mean())
+        unit = float(counts.sum(1).mean())
 
         def loss(log_factor: float) -> float:
             latent = self._offsets + math.exp(log_factor) * mean
@@ -179,4 +184,6 @@ class Sites:
         self.precision, self._weighted = self._proposal()
 
     def loss(self, spectrum: Tensor) -> Tensor:
-        return spectrum @ self.update(spectrum.detach())[0]
+        gradient, squares = self.update(spectrum.detach())[0], self._solutions.square().sum(0)
+        by_noise = (squares[:, 1:].mean(1) - squares[:, 0]) / 2
+        return spectrum @ gradient + self._raw_extra.exp() * (by_noise / self._counts.sum(1)).sum()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..primitives.interpolation import LANES
 from .cg import BlockCG, ConvergenceError, LanczosCG, column_dots
-from .covariance import Covariance, NetCovariance
+from .covariance import Covariance
 from .preconditioner import Preconditioner
 
 MAX_ITERATIONS = 3000
@@ -66,7 +66,7 @@ class IterativeSystem:
         self.covariance, self.noise = covariance, noise.double()
         self.preconditioner = preconditioner or Preconditioner(covariance, self.noise)
         self._order = self.preconditioner.order
-        if self._order is not None and isinstance(covariance, NetCovariance):
+        if self._order is not None:
             covariance = covariance.take(self._order)
         self._sorted, self._noise = covariance, self._sort(self.noise).unsqueeze(1)
         self._noise32, self._weights = self._noise.float(), 1 / (self._noise[:, 0] * len(noise))

@@ -139,11 +139,14 @@ class Regression:
     def preconditioner(self) -> Preconditioner | None:
         return self._solver.preconditioner
 
-    @property
-    def solution(self) -> Tensor:
-        """The latest ``A^-1 targets``, as a start for an accurate solve."""
+    @torch.no_grad()
+    def mean_tables(self, spectrum: Tensor) -> Tensor:
+        """The posterior mean, to the accuracy that comparing pilots needs."""
         assert self._solver.solution is not None
-        return self._solver.solution[:, : self._outputs]
+        covariance = NetCovariance(self._layout, self._points, spectrum.detach())
+        start = self._solver.solution[:, : self._outputs]
+        system = IterativeSystem(covariance, self.noise.detach())
+        return covariance.lift(system.solve(self._targets, _INNER_TOLERANCE, start))
 
     @torch.no_grad()
     def degrees_of_freedom(self, spectrum: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from .covariance import NetCovariance
+from .covariance import Covariance
 from .neighbours import distinct_pairs
 
 #: Sets that are factorised together: enough to fill vector loops, few enough to stay in cache.
@@ -33,7 +33,7 @@ class SparseWhitener:
     """
 
     def __init__(
-        self, covariance: NetCovariance, low_rank: Tensor, noise: Tensor, sets: np.ndarray
+        self, covariance: Covariance, low_rank: Tensor, noise: Tensor, sets: np.ndarray
     ) -> None:
         chunks = np.array_split(sets, range(_CHUNK, len(sets), _CHUNK))
         weights = torch.cat([_regress(covariance, low_rank, noise, chunk) for chunk in chunks])
@@ -58,9 +58,7 @@ def _sparse_matmul(values: Tensor, index: Tensor, offsets: Tensor, weights: Tens
     )
 
 
-def _regress(
-    covariance: NetCovariance, low_rank: Tensor, noise: Tensor, sets: np.ndarray
-) -> Tensor:
+def _regress(covariance: Covariance, low_rank: Tensor, noise: Tensor, sets: np.ndarray) -> Tensor:
     """Return the last row of the inverse Cholesky factor of each set's block.
 
     The sets lie along the last dimension, so each step of the factorisation is one vector
@@ -72,7 +70,7 @@ def _regress(
     block.diagonal().mul_(1 + 1e-6)  # outweighs the rounding of the float32 product below
     features = torch.nn.functional.embedding(members, low_rank)
     block -= (features @ features.mT).permute(1, 2, 0)
-    real = members.T != members[:, -1]
+    real = members[:, -1] != members.T
     real[-1] = True
     if not real.all():
         block *= real * real[:, None]

@@ -66,7 +66,6 @@ class DigitalNetVariationalStrategy(_VariationalStrategy):
         super().__init__(
             model, inputs[chosen].detach(), distribution, learn_inducing_locations=False
         )
-        self.variational_params_initialized.fill_(1)
         self.num_latents = num_latents
         self._site_covariance: list[Tensor] = []  # of the last training call, until the KL takes it
 
@@ -136,6 +135,7 @@ class DigitalNetVariationalStrategy(_VariationalStrategy):
     def __call__(self, x: Tensor, prior: bool = False, diag: bool = True, **kwargs: Any) -> Any:
         if prior:
             return self.model.forward(x, **kwargs)
+        self.variational_params_initialized.fill_(1)  # the parameters start at the prior
         return Module.__call__(self, x, self.inducing_points, **kwargs)
 
     def kl_divergence(self) -> Tensor:

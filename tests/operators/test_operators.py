@@ -70,7 +70,8 @@ def test_iterative_solves_and_gradients_match_dense_ones():
     matrix = kernel(x).to_dense() + noise.diag()
     expected = outputs(torch.linalg.solve(matrix, y), matrix.logdet())
     torch.testing.assert_close(found[:2], expected[:2], rtol=1e-3, atol=2e-3)
-    torch.testing.assert_close(found[2], expected[2], rtol=0.02, atol=0.2)
+    # A trace over some 200 directions, from 255 probes, has a standard error near sqrt(400 / 255).
+    torch.testing.assert_close(found[2], expected[2], rtol=0, atol=3 * (400 / 255) ** 0.5)
 
 
 def test_casts_leave_the_geometry_alone():

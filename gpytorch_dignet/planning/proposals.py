@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy.spatial import cKDTree
 
-from .construction import MAX_COORDINATES
-from .input_map import FADE_RATE, InputMap, Warp
+from ..nets.construction import MAX_COORDINATES
+from ..nets.input_map import FADE_RATE, InputMap, Warp
 
 #: How far a tabular column's map goes from linear toward its ranks.
 _RANK_SHARE = 0.8

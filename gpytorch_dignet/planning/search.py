@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..nets.construction import MAX_AXES
 from ..primitives.runtime import compiled
-from .construction import MAX_AXES
 
 Array = Any
 MAX_AXIS_DIGITS = 10

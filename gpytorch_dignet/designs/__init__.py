@@ -1,0 +1,1 @@
+"""Exact inference when the rows are themselves a digital net."""
