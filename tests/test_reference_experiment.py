@@ -24,13 +24,13 @@ def example(pytestconfig):
     return runpy.run_path(str(pytestconfig.rootpath / "examples" / "reference_experiment.py"))
 
 
+def to_its_last_digit(text):
+    return pytest.approx(float(text), abs=10 ** (2 - len(text)))
+
+
 def test_every_number_of_the_table(example):
     for name, result in example["run"]()[0].items():
-        found = (
-            f"{error:.{len(text) - 2}f}"
-            for error, text in zip(result.errors, TABLE[name], strict=True)
-        )
-        assert tuple(found) == TABLE[name]
+        assert list(result.errors) == [to_its_last_digit(text) for text in TABLE[name]]
 
 
 @pytest.mark.parametrize("name", TABLE)
@@ -48,4 +48,4 @@ def test_a_stock_model_gives_the_last_column(example, name):
     base.weights, model.likelihood.noise = 2**0.5 - 1, 1.0
     with torch.no_grad(), gpytorch.settings.skip_posterior_variances():
         error = (model(example["GRID"]).mean - truth).norm() / truth.norm()
-    assert f"{error:.{len(TABLE[name][2]) - 2}f}" == TABLE[name][2]
+    assert error.item() == to_its_last_digit(TABLE[name][2])

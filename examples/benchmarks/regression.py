@@ -53,14 +53,15 @@ def methods(name: str) -> dict[str, tuple]:
     """Each peer with its budgets in steps, or its option."""
     if name in SMALL:
         return {"exact Matern": (peers.exact_matern, [200]), "LightGBM": (peers.lightgbm,)}
+    steps = [100, 400] if name in [TABLES[-1], *SPATIAL] else [100, 400, 1600]
     found: dict[str, tuple] = {
-        "SVGP": (peers.svgp, [100, 400, 1600]),
+        "SVGP": (peers.svgp, steps),
         "LightGBM": (peers.lightgbm,),
     }
     if name in TABLES[:-1]:
-        found["SGPR"] = peers.sgpr, [10, 30]
+        found["SGPR"] = peers.sgpr, [20]
     if name in SPATIAL[:2]:
-        found["grid KISS-GP"] = peers.grid_kiss, [10]
+        found["grid KISS-GP"] = peers.grid_kiss, [5]
         found["GPBoost"] = peers.gpboost, 0.5 if name == RAW_UNITS else 1.5
     if name in ("protein", RAW_UNITS):
         found["dignet, Adam loop"] = adam_loop, [30]

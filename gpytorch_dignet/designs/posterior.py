@@ -18,7 +18,7 @@ from torch import Tensor
 from ..nets import walsh
 from ..primitives import series
 from ..primitives.hadamard import fwht
-from .spectrum import Spectrum, eigenvalues
+from .spectrum import Spectrum, eigenvalues, subnet
 
 #: Entries of the largest block of cross-covariances.
 _BLOCK = 1 << 21
@@ -152,9 +152,24 @@ class DesignPosterior:
     def sobol_indices(self) -> tuple[Tensor, Tensor]:
         """First-order and total indices (2, d), and the half-widths of their 95% intervals.
 
-        An index is a ratio of sums of squared Walsh coefficients, whose posterior means are
-        closed forms. The interval has the delta method's width, plus the amount by which the
-        coefficients that the net cannot resolve have moved the index, plus rounding.
+        The prior takes a function's Walsh coefficients for independent, which makes its own
+        intervals too narrow. They are widened by twice as far as the indices of half nets stray.
+        """
+        (indices, widths), targets = self._indices(), fwht(self.coefficients)
+        rows = subnet(self.digits, self.spectrum, len(targets) // 2)
+        halves = (
+            dataclasses.replace(self, digits=self.digits[:, part], coefficients=fwht(targets[part]))
+            for part in (rows, rows ^ 1)
+        )
+        return indices, widths + 2 * torch.maximum(
+            *((h._indices()[0] - indices).abs() for h in halves)
+        )
+
+    def _indices(self) -> tuple[Tensor, Tensor]:
+        """An index is a ratio of sums of squared Walsh coefficients, with closed-form means.
+
+        Its half-width is the delta method's, plus the amount by which the coefficients that the
+        net cannot resolve have moved it, plus rounding.
         """
         # Sums of squared coefficients resolve only half as many decades as the eigenvalues do.
         largest = self.spectrum.power(2).column(self.digits[:, :1])[0]

@@ -27,7 +27,7 @@ _LIMITS = ((-25.0, 8.0), (0.0, 1.4), (-5.0, 1.4), (-6.0, 3.0))
 _NOISE_LIMITS = (-35, 12)
 _MAX_SCALE = 10.0
 #: A larger net lends this many of its points to the spectrum, and all to the scale and the noise.
-_SUBNET_DIGITS, _SUBNET_TRIALS = 13, 4
+_SUBNET_SIZE, _SUBNET_TRIALS = 1 << 13, 8
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
@@ -65,17 +65,17 @@ def eigenvalues(column: Tensor) -> Tensor:
     return (fwht(column) * size**0.5).clamp_min(0) + 1e-15 * size**0.5 * column[0]
 
 
-def _subnet(digits: Tensor, spectrum: Spectrum) -> Tensor:
-    """Of a few random subgroups of the net's points, the one that integrates best."""
-    rng, (n, size) = np.random.default_rng(0), (digits.shape[1], 1 << _SUBNET_DIGITS)
+def subnet(digits: Tensor, spectrum: Spectrum, size: int) -> Tensor:
+    """Of a few random subgroups of the net's points, of this size, the one that integrates best."""
+    rng, n = np.random.default_rng(0), digits.shape[1]
     if n <= size:
         return torch.arange(n)
-    leading = n // size << np.arange(_SUBNET_DIGITS)
-    trials = (
+    leading = n // size << np.arange(size.bit_length() - 1)
+    trials = [
         span(leading + rng.integers(n // size, size=len(leading))) for _ in range(_SUBNET_TRIALS)
-    )
-    return min(
-        map(torch.from_numpy, trials), key=lambda rows: spectrum.column(digits[:, rows]).sum()
+    ]
+    return torch.from_numpy(
+        min(trials, key=lambda rows: float(spectrum.column(digits[:, rows]).sum()))
     )
 
 
@@ -87,8 +87,8 @@ def fit_spectrum(
     The ``targets`` are standardised and in the net's order, and ``known`` is a least noise.
     """
     start = targets.new_tensor(_START).unsqueeze(1).repeat(1, len(digits))
-    rows = _subnet(digits, Spectrum(start))
-    subnet, coefficients = digits[:, rows], fwht(targets[rows])[1:] + 1e-14
+    rows = subnet(digits, Spectrum(start), _SUBNET_SIZE)
+    points, coefficients = digits[:, rows], fwht(targets[rows])[1:] + 1e-14
 
     def evaluate(signal: Tensor, coefficients: Tensor, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
         value, scale = profiled(loss, signal + log_ratio.exp(), coefficients)
@@ -102,7 +102,7 @@ def fit_spectrum(
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         vector = targets.new_tensor(values).requires_grad_()
         logs = vector[:-1].view_as(start)
-        value = evaluate(eigenvalues(Spectrum(logs).column(subnet))[1:], coefficients, vector[-1])[
+        value = evaluate(eigenvalues(Spectrum(logs).column(points))[1:], coefficients, vector[-1])[
             0
         ]
         value = value + (logs - start).square().sum() / (9 * len(rows))

@@ -137,7 +137,7 @@ class RegressionFit:
             geometry.layout, geometry.input_map(rows.x), self.kernel.spectrum()
         )
         system = build_system(covariance, noise, _DENSE_SIZE, preconditioner)
-        count = num_draws or (127 if len(rows) <= SMALL else 47)
+        count = num_draws or (127 if len(rows) <= SMALL else 31)
         surface, residuals = Surface.condition(geometry, system, targets, count, seed)
         if calibrate and not known.any():
             factor = _calibration(residuals, count)

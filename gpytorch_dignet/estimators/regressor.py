@@ -38,7 +38,7 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
             :meth:`DigitalNetInterpolationKernel.from_data`.
         num_draws: the posterior draws S behind every variance and sample. The latent standard
             deviation has a relative standard error of ``1 / sqrt(2 S)``. By default 127 up to
-            4,000 rows, and 47 beyond.
+            4,000 rows, and 31 beyond.
         design_loss: on rows that are a digital net, whether to fit by the ``"marginal"``
             likelihood or by cross-validation, ``"loo"`` or ``"gcv"``, which agree there.
         device: where torch computes.

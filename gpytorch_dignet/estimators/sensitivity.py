@@ -52,6 +52,7 @@ class MainEffects:
         ):
             axis.fill_between(x, mean - 1.96 * std, mean + 1.96 * std, alpha=0.3, linewidth=0)
             axis.plot(x, mean)
+            axis.locator_params(axis="x", nbins=4)
             axis.set_xlabel(name, parse_math=False, usetex=False)
         for axis in axes.flat[len(self.names) :]:
             axis.remove()

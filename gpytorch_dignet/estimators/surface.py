@@ -18,7 +18,7 @@ from ..solver.posterior import posterior_draws
 from ..solver.system import System
 
 #: The errors, in posterior standard deviations, that solves may leave in the mean and in a draw.
-_MEAN_TOLERANCE, _DRAW_TOLERANCE = 0.1, 0.3
+_MEAN_TOLERANCE, _DRAW_TOLERANCE = 0.2, 0.3
 #: Data of at most this many rows are cheap, and get more steps, draws and digits.
 SMALL = 4000
 _RULES, _SOBOL_POINTS, _SOBOL_DRAWS = 8, 1 << 12, 48
@@ -50,11 +50,9 @@ class Surface:
             "Lower num_draws, or fit on fewer rows.",
         )
         generator, column = torch.Generator(targets.device).manual_seed(seed), targets.unsqueeze(1)
-        blocks, precision, start = posterior_draws(
-            system, num_draws, generator, _DRAW_TOLERANCE, column
-        )
-        tolerance = _MEAN_TOLERANCE if len(targets) > SMALL else _MEAN_TOLERANCE / 10
-        solution = system.solve(column, tolerance, start)
+        tolerances = _DRAW_TOLERANCE, column, _MEAN_TOLERANCE / (1 if len(targets) > SMALL else 10)
+        blocks, precision, solution = posterior_draws(system, num_draws, generator, *tolerances)
+        assert solution is not None
         draws = [block.mul_(num_draws**-0.5) for block in blocks]
         surface = cls(geometry, system.covariance.lift(solution).contiguous(), draws)
         return surface, solution[:, 0] * precision.rsqrt()

@@ -167,10 +167,17 @@ class Softmax(Link):
         return root * counts.sum(1).sqrt()[:, None, None]
 
     def probabilities(self, mean: Tensor, variance: Tensor) -> Tensor:
-        nodes = _quadrature(mean.shape[-1], _NUM_POINTS)[0].to(mean).unsqueeze(1)
+        """``variance`` may also be each row's covariance over the classes, (n, C, C)."""
+        nodes, parts = _quadrature(mean.shape[-1], _NUM_POINTS)[0].to(mean), []
         size = max(1, _CHUNK // nodes.numel())
-        chunks = zip(mean.split(size), variance.split(size), strict=True)
-        return torch.cat([(m + v.sqrt() * nodes).softmax(-1).mean(0) for m, v in chunks])
+        for m, v in zip(mean.split(size), variance.split(size), strict=True):
+            if v.ndim == 3:
+                values, vectors = torch.linalg.eigh(v)
+                spread = nodes @ (vectors * values.clamp_min(0).sqrt().unsqueeze(1) @ vectors.mT)
+            else:
+                spread = nodes * v.sqrt().unsqueeze(1)
+            parts.append((m.unsqueeze(1) + spread).softmax(-1).mean(1))
+        return torch.cat(parts)
 
 
 def get_link(name: str | None, num_classes: int) -> Link:

@@ -21,6 +21,8 @@ from ..operators.structure import as_covariance, is_structured
 from ..solver.laplace import MAX_PRIOR_VARIANCE, Laplace
 from ..solver.posterior import Posterior, around
 
+_CHUNK = 2048
+
 
 class DigitalNetLaplaceGP(GP):
     """GP classification by the Laplace approximation, with the mode found by Newton-Raphson.
@@ -128,8 +130,14 @@ class DigitalNetLaplaceGP(GP):
         return MultivariateNormal(mean.squeeze(-1), covariance)
 
     def predict_proba(self, x: Tensor) -> Tensor:
-        """Class probabilities (n, C), averaged over each latent's posterior. Call ``eval`` first."""
+        """Class probabilities (n, C), averaged over the latent posterior. Call ``eval`` first."""
         if self.training:
             raise RuntimeError("Call eval() before predict_proba.")
-        latent, shape = self(x), (-1, self.num_latents)
-        return self.link.probabilities(latent.mean.reshape(shape), latent.variance.reshape(shape))
+        return torch.cat([self._probabilities(self(chunk)) for chunk in x.split(_CHUNK)])
+
+    def _probabilities(self, latent: MultivariateNormal) -> Tensor:
+        if self.num_latents == 1:
+            return self.link.probabilities(latent.mean.unsqueeze(1), latent.variance.unsqueeze(1))
+        # The data say nothing about a shift of all classes together, so they are far from independent.
+        blocks = latent.lazy_covariance_matrix.diagonal_blocks(self.num_latents)
+        return self.link.probabilities(latent.mean, blocks)

@@ -11,8 +11,8 @@ from torch import Tensor
 _NUM_QUANTILES = 33
 #: Rows mapped at a time, which bounds the float64 temporaries.
 _CHUNK = 1 << 16
-#: How fast the nets fade outside the cube: to half their variance at half a range away.
-FADE_RATE = 2.0
+#: How fast the nets fade outside the cube: to half their variance a quarter of a range away.
+FADE_RATE = 4.0
 
 
 @dataclass(frozen=True, eq=False)

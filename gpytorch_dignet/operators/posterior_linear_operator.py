@@ -85,6 +85,12 @@ class PosteriorLinearOperator(LinearOperator):
         indices = row_index, col_index, *batch_indices
         return self._combine((left * right).sum(-1), lambda prior: prior._get_indices(*indices))
 
+    def diagonal_blocks(self, size: int) -> Tensor:
+        """The covariance within each run of ``size`` rows, (n / size, size, size), unbatched."""
+        root = self._root.unflatten(0, (-1, size))
+        rows = torch.arange(self.shape[-1], device=self.device).view(-1, size, 1)
+        return self._combine(root @ root.mT, lambda prior: prior[rows, rows.mT])
+
     def to_dense(self) -> Tensor:
         remedy = "Ask for the variances or for samples, or for fewer rows."
         limits.require_memory(16 * self.shape.numel(), "A dense posterior covariance", remedy)

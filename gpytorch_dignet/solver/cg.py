@@ -30,7 +30,8 @@ class BlockCG:
     """
 
     def __init__(self, matmul: Map, precondition: Map, rhs: Tensor, weights: Tensor) -> None:
-        self._matmul, self._precondition, self._weights = matmul, precondition, weights.to(rhs)
+        self._matmul, self._precondition = matmul, precondition
+        self._weights = weights.to(rhs).unsqueeze(1)
         self.iterate, self._remainder = torch.zeros_like(rhs), rhs.clone()
         self.solution, self.residual = torch.zeros_like(rhs), rhs.clone()
         self._last: tuple[Tensor, Tensor, Tensor] | None = None
@@ -48,10 +49,12 @@ class BlockCG:
         self._remainder.addmm_(product, step, alpha=-1)
         self._last = direction, product, inverse
         change = self.residual - self._remainder
-        share = (self._weights @ (change * self.residual)) / (self._weights @ change.square_())
-        share = share.nan_to_num(0, 0, 0)
-        self.solution.lerp_(self.iterate, share)
-        self.residual.lerp_(self._remainder, share)
+        weighted = (change * self._weights).T
+        share = (_pseudo_inverse(weighted @ change) @ (weighted @ self.residual).double()).to(
+            change
+        )
+        self.solution.addmm_(self.iterate - self.solution, share)
+        self.residual.addmm_(change, share, alpha=-1)
 
 
 def _pseudo_inverse(gram: Tensor) -> Tensor:

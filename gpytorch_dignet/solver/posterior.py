@@ -34,15 +34,17 @@ def posterior_draws(
     generator: torch.Generator | None,
     tolerance: float = DRAW_TOLERANCE,
     companion: Tensor | None = None,
+    companion_tolerance: float = MEAN_TOLERANCE,
 ) -> Draws:
     """Draw float32 weights from the posterior less its mean, by Matheron's rule, in blocks.
 
-    A ``companion`` column is solved along with the first draws, as a start for a finer solve.
+    A ``companion`` column is solved along with the first draws. Sharing their search space is
+    quicker than a solve of its own.
     """
     covariance, root_noise = system.covariance, system.noise.sqrt().float().unsqueeze(1)
     blocks: list[Tensor] = []
     precision, share = torch.zeros_like(system.noise), 1 / count
-    extra = [] if companion is None else [companion.to(root_noise)]
+    extra = [] if companion is None else [companion.double()]
     while count:
         total = min(count, system.width - len(extra))
         sizes = [min(LANES, total - done) for done in range(0, total, LANES)]
@@ -50,7 +52,9 @@ def posterior_draws(
         drawn = [covariance.colour_(white.normal_(generator=generator)) for white in whites]
         observed = torch.cat([covariance.evaluate(block) for block in drawn], dim=1)[:, :total]
         observed += root_noise * root_noise.new_empty(observed.shape).normal_(generator=generator)
-        solution = system.solve(torch.cat([observed, *extra], dim=1), tolerance)
+        solution = system.solve(
+            torch.cat([observed, *extra], dim=1), companion_tolerance if extra else tolerance
+        )
         for block, part in zip(drawn, solution[:, :total].split(LANES, dim=1), strict=True):
             block[:, : part.shape[1]] -= covariance.lift(part)
             block[:, part.shape[1] :] = 0

@@ -24,12 +24,16 @@ _CHEAP_ENTRY = 600
 _CHEAP_THRESHOLD, _DEAR_THRESHOLD = 10, 150
 
 
+def has_cheap_entries(covariance: Covariance) -> bool:
+    return 0 < sum((nets.layout.num_corners**2).sum() for nets in covariance.nets()) <= _CHEAP_ENTRY
+
+
 class Preconditioner:
     """Applies ``P^-1 = B (I + U diag(gains) U^T)^-1 B^T`` to rows in the given ``order``."""
 
     def __init__(self, covariance: Covariance, noise: Tensor) -> None:
         nets = covariance.nets()
-        self.is_cheap = 0 < sum((term.layout.num_corners**2).sum() for term in nets) <= _CHEAP_ENTRY
+        self.is_cheap = has_cheap_entries(covariance)
         self.order: Tensor | None = None
         self.whitener: DiagonalWhitener | SparseWhitener = DiagonalWhitener(noise)
         rank = min(64 if self.is_cheap else 128, len(noise))

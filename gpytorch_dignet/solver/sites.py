@@ -159,16 +159,18 @@ class Sites:
         covariance = NetCovariance(self._layout, points, self._spectrum)
         return self._marginals(covariance, self._draws.functions(covariance))
 
-    def sharpness(self) -> float:
+    def sharpness(self, copies: Tensor) -> float:
         """The factor on the posterior mean that best predicts each row from the others.
 
-        Gaussian approximations are too unsure of well separated classes.
+        Gaussian approximations are too unsure of well separated classes. A row that merges
+        several ``copies`` gives up only one of them.
         """
-        variance = self.variance / (1 - self.variance * self.precision).clamp_min(0.2)
-        mean = self.mean - variance * (self._weighted - self.precision * self.mean)
+        share = copies.reciprocal().unsqueeze(1)
+        variance = self.variance / (1 - self.variance * self.precision * share).clamp_min(0.2)
+        mean = self.mean - variance * share * (self._weighted - self.precision * self.mean)
         rows = slice(None, None, mean.numel() // _CALIBRATION_VALUES + 1)
         mean, variance, counts = mean[rows].float(), variance[rows].float(), self._counts[rows]
-        unit = float(counts.sum(1).mean())
+        unit = float(counts.sum() / copies[rows].sum())
 
         def loss(log_factor: float) -> float:
             latent = self._offsets + math.exp(log_factor) * mean

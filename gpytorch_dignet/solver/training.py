@@ -16,20 +16,21 @@ from ..primitives import runtime
 from ..primitives.interpolation import LANES
 from ..primitives.layout import Layout
 from .covariance import NetCovariance
-from .preconditioner import Preconditioner
+from .preconditioner import Preconditioner, has_cheap_entries
 from .system import IterativeSystem
 
 #: Iterations and tolerance of the solve within one step.
 _INNER_STEPS, _INNER_TOLERANCE = 6, 0.5
+_PILOT_TOLERANCE = 1.0
 #: Steps that one preconditioner serves.
 _REFRESH = 6
 #: Training stops once two steps gain less than this log-likelihood per row.
 _GAIN_TOLERANCE = 0.003
 #: The variance of the prior that holds each log hyperparameter near its start.
 _PRIOR_VARIANCE = 4.0
-#: Beyond this many rows, the noise is kept above this share of the variance of a row given the
+#: On larger tables, the noise is kept above this share of the variance of a row given the
 #: others. Less noise than that hardly changes predictions, but slows every solve.
-_FREE_NOISE_ROWS, _LEAST_NOISE_SHARE = 4000, 0.15
+_FREE_NOISE_ROWS, _LEAST_NOISE_SHARE = 4000, 0.2
 
 
 def noise_floor(num_rows: int) -> float:
@@ -109,7 +110,8 @@ class Regression:
 
     @property
     def level(self) -> Tensor:
-        return self._raw_level.exp() + self._floor
+        free = self._raw_level.exp()
+        return free + (self._floor - free.detach()).relu()
 
     @property
     def noise(self) -> Tensor:
@@ -127,7 +129,7 @@ class Regression:
             signs = self._outputs * self._probe_weights
             signs[: self._outputs] = -1
             by_spectrum, by_noise = covariance.energy(solution, signs), solution.square() @ signs
-            if len(noise) > _FREE_NOISE_ROWS:
+            if len(noise) > _FREE_NOISE_ROWS and not has_cheap_entries(covariance):
                 share = float(noise @ solution.square() @ self._probe_weights) / len(noise)
                 least = min(_LEAST_NOISE_SHARE / share, 1) * float(level)
                 self._floor = max(noise_floor(len(noise)), least)
@@ -146,7 +148,7 @@ class Regression:
         covariance = NetCovariance(self._layout, self._points, spectrum.detach())
         start = self._solver.solution[:, : self._outputs]
         system = IterativeSystem(covariance, self.noise.detach())
-        return covariance.lift(system.solve(self._targets, _INNER_TOLERANCE, start))
+        return covariance.lift(system.solve(self._targets, _PILOT_TOLERANCE, start))
 
     @torch.no_grad()
     def degrees_of_freedom(self, spectrum: Tensor) -> Tensor:

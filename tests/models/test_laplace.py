@@ -112,6 +112,7 @@ def test_three_easy_classes_with_all_defaults():
     probabilities = model.eval().predict_proba(test_x)
     assert losses[-1] < losses[0]
     assert (probabilities.argmax(1) == test_labels).float().mean() > 0.95
+    assert probabilities.amax(1).median() > 0.85
     torch.testing.assert_close(probabilities.sum(1), torch.ones(300))
 
 
