@@ -20,10 +20,8 @@ mean, std = regressor.predict(places, return_std=True)
 draws = regressor.sample_y(places, n_samples=2)
 
 error = (mean - height.ravel())[~seen]
-covered = np.mean(abs(error) < 1.96 * std[~seen])
-print(
-    f"{seen.sum():,} rows; RMSE {np.sqrt(np.mean(error**2)):.1f} m; 95% intervals cover {covered:.1%}"
-)
+rmse, covered = np.sqrt(np.mean(error**2)), np.mean(abs(error) < 1.96 * std[~seen])
+print(f"{seen.sum():,} rows; RMSE {rmse:.1f} m; 95% intervals cover {covered:.1%}")
 
 figure, axes = plt.subplots(2, 3, figsize=(12, 6.8), layout="constrained")
 light, shared = colors.LightSource(), {"vmin": height.min(), "vmax": height.max()}

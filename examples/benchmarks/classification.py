@@ -24,7 +24,7 @@ MULTICLASS = ["pendigits", "letter", "covertype50k", "shuttle"]
 def classifier(
     x: np.ndarray, y: np.ndarray, x_test: np.ndarray, inference: str, seed: int
 ) -> peers.Run:
-    dignet.DigitalNetGPClassifier().fit(x[:1000], np.arange(1000) % 2)  # loads the compiled code
+    dignet.DigitalNetGPClassifier().fit(x[:500], np.arange(500) % 2)  # loads the compiled code
     start = time.perf_counter()
     model = dignet.DigitalNetGPClassifier(inference, random_state=seed, progress=False).fit(x, y)
     probabilities = model.predict_proba(x_test)

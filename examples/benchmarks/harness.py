@@ -81,6 +81,10 @@ def run(out: Path, key: str, function: Callable[..., Iterable[Record]], *args: A
     return json.loads(path.read_text())
 
 
+def _seeds(count: int, evaluate: Callable[..., Iterable[Record]], *args: Any) -> list[Record]:
+    return [record for seed in range(count) for record in evaluate(*args, seed)]
+
+
 def compare(
     args: argparse.Namespace,
     name: str,
@@ -88,13 +92,10 @@ def compare(
     ours: tuple,
     peers: dict[str, tuple],
 ) -> dict[str, list[Record]]:
-    """Run our estimator for each seed, and each peer: a function, then a list of steps or options."""
+    """Run our estimator for each seed, and each peer: a function with its steps or options."""
     found = {}
     if OURS not in args.skip:
-        runs = [
-            run(args.out, f"{name} {OURS} {k}", evaluate, args.data, name, *ours, k)[0]
-            for k in range(args.seeds)
-        ]
+        runs = run(args.out, f"{name} {OURS}", _seeds, args.seeds, evaluate, args.data, name, *ours)
         numbers = [key for key, value in runs[0].items() if isinstance(value, float)]
         found[OURS] = [runs[0] | {key: float(np.mean([r[key] for r in runs])) for key in numbers}]
     for label, method in peers.items():

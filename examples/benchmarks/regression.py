@@ -1,4 +1,4 @@
-"""Time to accuracy of the default regressor, beside SVGP, SGPR, grid KISS-GP, GPBoost and LightGBM."""
+"""Time to accuracy of the default regressor, beside other scalable GPs and LightGBM."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ RAW_UNITS = "heaton_satellite"
 
 
 def regressor(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, seed: int) -> peers.Run:
-    DigitalNetGPRegressor().fit(x[:1000], y[:1000])  # loads the compiled code
+    DigitalNetGPRegressor().fit(x[:500], y[:500])  # loads the compiled code
     start = time.perf_counter()
     model = DigitalNetGPRegressor(random_state=seed, progress=False).fit(x, y)
     prediction = model.predict(x_test, return_std=True)
@@ -58,7 +58,7 @@ def methods(name: str) -> dict[str, tuple]:
         "SVGP": (peers.svgp, steps),
         "LightGBM": (peers.lightgbm,),
     }
-    if name in TABLES[:-1]:
+    if name in TABLES[:3]:
         found["SGPR"] = peers.sgpr, [20]
     if name in SPATIAL[:2]:
         found["grid KISS-GP"] = peers.grid_kiss, [5]

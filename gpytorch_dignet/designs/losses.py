@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 def cross_validation_error(eigenvalues: Tensor, coefficients: Tensor) -> Tensor:
-    """The mean squared leave-one-out error. Every row has the same leverage, so this is also GCV."""
+    """The mean squared leave-one-out error. All rows have one leverage, so this is also GCV."""
     precisions = eigenvalues.reciprocal()
     return (coefficients * precisions).square().mean(-1) / precisions.mean(-1).square()
 

@@ -50,7 +50,8 @@ class Spectrum:
 
     def coefficients(self, j: int, digits: int) -> Tensor:
         """Column j's leading coefficients, in the order of the transform of its boxes."""
-        logs = self.logs[0, j] + walsh.learned_log_coefficients(*self.logs[1:, j].exp(), digits)
+        p, q, h = self.logs[1:, j].exp()
+        logs = self.logs[0, j] + walsh.learned_log_coefficients(p, q, h, digits)
         order = reverse_digits(np.arange(1 << digits), digits)
         return torch.nn.functional.pad(logs, (1, 0)).exp()[order]
 

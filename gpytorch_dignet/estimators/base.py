@@ -20,8 +20,9 @@ from tqdm.auto import tqdm
 
 from ..nets.construction import as_bounds
 from . import storage
-from .columns import Encoder, Table, read_table
+from .columns import Table, read_table
 from .design_surface import DesignSurface
+from .encoder import Encoder
 from .surface import Surface
 
 _CHUNK = 1 << 16

@@ -108,6 +108,7 @@ class ClassificationFit:
     def condition(
         self, rows: Rows, num_draws: int | None, report: Callable[[], object]
     ) -> list[Surface]:
+        rows = rows.pooled(self.kernel.geometry)
         geometry, spectrum, sites = self.kernel.geometry, self._spectrum(), self._sites(rows)
         covariance = NetCovariance(geometry.layout, geometry.input_map(rows.x), spectrum)
         for _ in range(_MAX_UPDATES):

@@ -13,7 +13,8 @@ from torch import Tensor
 from ..likelihoods.links import Link, get_link
 from .base import DigitalNetEstimator
 from .classification_fit import ClassificationFit
-from .columns import Encoder, read_table
+from .columns import read_table
+from .encoder import Encoder
 from .labels import Classifier, read_labels, read_weights
 from .rows import Rows
 
@@ -73,7 +74,7 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         return get_link(self.link_, len(self._order))
 
     def _fit(self, data: Any, y: Any, sample_weight: Any, report: Callable[[], object]) -> None:
-        table = read_table(data, self)
+        table = read_table(data, self).with_text_parsed()
         counts = self._count(table.columns[0], y, sample_weight)
         table, counts = table[counts.any(1)], counts[counts.any(1)]
         weights, totals = counts.sum(1), counts.sum(0)

@@ -1,10 +1,9 @@
-"""Turning tables as users hold them into a matrix of floats, the same whatever their spelling."""
+"""Reading tables as users hold them into columns of numbers, times and categories."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-from collections import Counter
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +14,7 @@ from sklearn.utils import check_array
 
 from .. import limits
 
-_MAX_ONE_HOT = 16
-#: With more categories than that, one that has fewer rows than this is treated as unseen.
-_LEAST_CATEGORY_ROWS = 8
+MAX_ONE_HOT = 16
 _MISSING = "\0missing"
 
 
@@ -40,6 +37,41 @@ class Table:
         pairs = zip(self.columns, self.kinds, strict=True)
         numbers = (np.full(1, np.nan) if kind == "category" else column for column, kind in pairs)
         return np.array([(np.fmin.reduce(c), np.fmax.reduce(c)) for c in numbers], dtype=float).T
+
+    def column_as(self, j: int, kind: str) -> np.ndarray:
+        column, found = self.columns[j], self.kinds[j]
+        if found == kind:
+            return column
+        text = column if found == "category" else _categories(column)
+        if kind == "category":
+            return text
+        if found == "category" or (text == _MISSING).all():
+            with contextlib.suppress(ValueError):
+                return _parse(text, kind)
+        stray = next((v for v in text if v != _MISSING and not _parses(v, kind)), text[0])
+        raise ValueError(
+            f"{self.label(j)} should hold {kind}s, but has the {found} {stray!r}. Convert the "
+            "column to one type, with NaN or None for missing values."
+        )
+
+    def with_text_parsed(self) -> Table:
+        """Text with many values that are nearly all numbers or times holds those, not categories.
+
+        Whole numbers that recur, such as postcodes, stay categories.
+        """
+        kinds = list(self.kinds)
+        for j, column in enumerate(self.columns):
+            distinct = list(dict.fromkeys(column.tolist())) if kinds[j] == "category" else []
+            sample = distinct[:200]
+            codes = 8 * len(distinct) <= len(column) and all(
+                v.isdigit() or v == _MISSING for v in sample
+            )
+            if len(distinct) > MAX_ONE_HOT and not codes:
+                fitting = (
+                    k for k in ("number", "time") if np.mean([_parses(v, k) for v in sample]) > 0.8
+                )
+                kinds[j] = next(fitting, "category")
+        return Table([self.column_as(j, kind) for j, kind in enumerate(kinds)], kinds, self.names)
 
     def label(self, j: int) -> str:
         return f"Column {self.names[j]!r}" if self.names else f"Column {j}"
@@ -65,20 +97,23 @@ def read_table(data: Any, estimator: Any) -> Table:
     return Table([column for column, _ in pairs], [kind for _, kind in pairs], names)
 
 
-def _read_series(series: nw.Series[Any]) -> tuple[np.ndarray, str]:
+def _read_series(series: Any) -> tuple[np.ndarray, str]:
     if series.dtype.is_numeric() or series.dtype == nw.Boolean:
         return series.cast(nw.Float64).to_numpy(), "number"
     if series.dtype in (nw.Datetime, nw.Date):
         return _read_array(
             series.cast(nw.Datetime("us")).to_numpy() if series.dtype == nw.Date else _utc(series)
         )
-    values, missing = series.to_numpy(), series.is_null().to_numpy()
+    values = series.to_numpy()
+    if values.dtype == object:
+        values = values.copy()
+        values[series.is_null().to_numpy()] = None
     if series.dtype in (nw.Categorical, nw.Enum, nw.String):
-        return _categories(np.where(missing, None, values)), "category"
-    return _read_array(values if values.dtype != object else np.where(missing, None, values))
+        return _categories(values), "category"
+    return _read_array(values)
 
 
-def _utc(series: nw.Series[Any]) -> np.ndarray:
+def _utc(series: Any) -> np.ndarray:
     if getattr(series.dtype, "time_zone", None):
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
     return series.to_numpy()
@@ -106,122 +141,18 @@ def _categories(values: np.ndarray) -> np.ndarray:
     return np.array([spell(value) for value in values.tolist()], dtype=object)
 
 
-@dataclass
-class Encoder:
-    """Fills gaps, spreads categories over columns, drops redundant columns and sorts the rest.
-
-    Attributes:
-        rules: for a number or time, ``{"fill": median, "flag": whether gaps get a column}``;
-            for categories, ``{"codes": {category: row}, "other": row}``.
-        kept: the encoded columns that remain, in an order that depends only on their values.
-    """
-
-    names: list[str] | None
-    kinds: list[str]
-    rules: list[dict[str, Any]]
-    kept: list[int]
-
-    @classmethod
-    def fit(cls, table: Table, targets: np.ndarray, weights: np.ndarray) -> Encoder:
-        """``targets`` (n, T) are standardised; they order columns and large sets of categories."""
-        rules = [
-            _category_rule(column, targets, weights) if kind == "category" else _number_rule(column)
-            for column, kind in zip(table.columns, table.kinds, strict=True)
-        ]
-        encoder, shares = cls(table.names, table.kinds, rules, []), weights / weights.sum()
-        keys: dict[bytes, tuple[float, int]] = {}
-        for j, column in enumerate(encoder._encode(table)):
-            if span := np.ptp(column):
-                unit = (column - column.min()) / span
-                centred = shares * (unit - shares @ unit)
-                key = shares @ unit + np.pi * centred @ unit + np.square(centred @ targets).sum()
-                keys.setdefault(hashlib.sha256(unit.data).digest(), (round(key, 9), j))
-        encoder.kept = [j for _, j in sorted(keys.values())] or [0]
-        return encoder
-
-    def align(self, table: Table, owner: str) -> Table:
-        """Match a table's columns to those of training, by name where both have names."""
-        order = list(range(len(table.columns)))
-        if self.names and table.names:
-            if missing := [name for name in self.names if name not in table.names]:
-                raise ValueError(f"X lacks the columns {missing}, which {owner} was fitted on.")
-            order = [table.names.index(name) for name in self.names]
-        elif len(order) != len(self.kinds):
-            raise ValueError(
-                f"X has {len(order)} features, but {owner} is expecting {len(self.kinds)} "
-                "features as input."
-            )
-        columns = []
-        for j, kind in zip(order, self.kinds, strict=True):
-            column, found = table.columns[j], table.kinds[j]
-            if kind == "category":
-                column = column if found == kind else _categories(column)
-            elif found != kind:
-                if not (_categories(column) == _MISSING).all():
-                    raise ValueError(
-                        f"{table.label(j)} held {kind} values in training, but holds {found} "
-                        "values now. Convert it to the type that it had."
-                    )
-                column = np.full(len(column), np.nan)
-            columns.append(column)
-        return Table(columns, self.kinds, self.names)
-
-    def _encode(self, table: Table) -> list[np.ndarray]:
-        encoded: list[np.ndarray] = []
-        for j, (column, rule) in enumerate(zip(table.columns, self.rules, strict=True)):
-            if "codes" in rule:
-                rows = {category: k for k, category in enumerate(rule["codes"])}
-                index = np.fromiter((rows.get(value, -1) for value in column), np.intp, len(column))
-                encoded += list(np.array([*rule["codes"].values(), rule["other"]])[index].T)
-                continue
-            values = np.asarray(column, dtype=np.float64)
-            if np.isinf(values).any():
-                raise ValueError(
-                    f"{table.label(j)} contains infinity. Use NaN for a missing value."
-                )
-            gaps = np.isnan(values)
-            encoded += [np.where(gaps, rule["fill"], values), *[gaps * 1.0] * rule["flag"]]
-        return encoded
-
-    def __call__(self, table: Table) -> torch.Tensor:
-        encoded = self._encode(table)
-        return torch.from_numpy(np.stack([encoded[j] for j in self.kept], axis=1))
-
-    @property
-    def is_numeric(self) -> bool:
-        """Whether each column is encoded as itself."""
-        return "category" not in self.kinds and not any(rule["flag"] for rule in self.rules)
-
-    def encode_bounds(self, bounds: np.ndarray) -> np.ndarray:
-        """Turn the lows and highs (2, d) of numeric columns into pairs for the encoded ones."""
-        if not self.is_numeric:
-            raise ValueError(
-                "Bounds, averages and sensitivity indices need numeric columns without missing values."
-            )
-        return bounds.T[self.kept]
+def _parse(text: np.ndarray, kind: str) -> np.ndarray:
+    """Read strings as numbers or as ISO times, or raise ``ValueError``."""
+    gaps = (text == _MISSING) | (text == "")
+    if kind == "number":
+        return np.where(gaps, "nan", text).astype(np.float64)
+    with warnings.catch_warnings(action="ignore"):  # that time zones are converted to UTC
+        return _read_array(np.where(gaps, "NaT", text).astype("datetime64[us]"))[0]
 
 
-def _number_rule(column: np.ndarray) -> dict[str, Any]:
-    known = column[np.isfinite(column)][:: len(column) // 100_000 + 1].astype(np.float64)
-    return {
-        "fill": float(np.median(known)) if len(known) else 0.0,
-        "flag": bool(np.isnan(column).any()),
-    }
-
-
-def _category_rule(column: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
-    """Few categories get a column each; many are placed at their shrunken mean targets."""
-    counts = Counter(column.tolist())
-    if len(counts) <= _MAX_ONE_HOT:
-        codes = np.eye(len(counts))
-    else:
-        rows = {category: k for k, category in enumerate(counts)}
-        index, scaled = np.array([rows[value] for value in column]), weights / weights.mean()
-        sums = np.stack([np.bincount(index, scaled * target) for target in targets.T], axis=1)
-        codes = sums / (np.bincount(index, scaled)[:, None] + 2)
-        codes = codes[:, np.argsort(-codes.var(0))[:4]]
-    least = 1 if len(counts) <= _MAX_ONE_HOT else _LEAST_CATEGORY_ROWS
-    common = {
-        c: code.tolist() for (c, k), code in zip(counts.items(), codes, strict=True) if k >= least
-    }
-    return {"codes": common, "other": [0.0] * codes.shape[1]}
+def _parses(value: str, kind: str) -> bool:
+    try:
+        _parse(np.array([value], dtype=object), kind)
+    except ValueError:
+        return False
+    return True

@@ -55,8 +55,11 @@ class DesignSurface:
         offset = float(y.mean())
         scale = float(y.std()) or abs(offset) or 1.0
         digits, targets = design.digits.to(y.device), (y[design.order] - offset) / scale
-        *settings, steps = fit_spectrum(digits, targets, known / scale**2, loss, report)
-        return cls(DesignPosterior(*settings, digits, fwht(targets)), bounds, offset, scale), steps
+        spectrum, variance, noise, steps = fit_spectrum(
+            digits, targets, known / scale**2, loss, report
+        )
+        posterior = DesignPosterior(spectrum, variance, noise, digits, fwht(targets))
+        return cls(posterior, bounds, offset, scale), steps
 
     def on(self, design: Design, y: Tensor) -> DesignSurface:
         """The same hyperparameters, conditioned on another net."""

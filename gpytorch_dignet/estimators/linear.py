@@ -25,7 +25,7 @@ from .labels import Classifier
 
 
 def _whitening(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Return A and a right inverse: ``x @ A`` has unit second moments, without redundant columns."""
+    """Return A and its inverse, where ``x @ A`` is white and has no redundant columns."""
     scale = (weights @ x.square()).sqrt()
     inverse = torch.where(scale > 0, 1 / scale, 0)
     _, values, vectors = torch.linalg.svd(
@@ -191,7 +191,7 @@ class NewtonLogisticRegression(_LinearClassifier):
         path = torch.stack([weights for weights, _ in history])
         self.separable_ = bool((design @ (path[-1] - path[-2]).T)[shares > 0].abs().max() > 0.1)
         if self.separable_:
-            message = "The classes are separable, so the likelihood has no maximum; the fit stopped early."
+            message = "The classes are separable, so no maximum exists. The fit stopped early."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         coefs = path[..., 1:] @ whiten.T
         self.weights_history_ = torch.cat(

@@ -27,6 +27,7 @@ from .surface import SMALL, Surface
 #: Rows, most steps and step size. The first stage moves far, and the last adjusts to more rows.
 STAGES = ((16_000, 6, 0.45), (120_000, 3, 0.25))
 _DENSE_SIZE = 400
+_CURVATURE_SHARE = 0.02
 
 
 def stages(pilot: Pilot, x: Tensor, seed: int) -> list[tuple[np.ndarray, int, float]]:
@@ -133,18 +134,23 @@ class RegressionFit:
         calibrate: bool = False,
     ) -> Surface:
         geometry, (targets, noise) = self.kernel.geometry, self._standardised(rows, known)
+        pooled = Rows.single(rows.x, targets.unsqueeze(1), 1 / noise).pooled(geometry)
+        if len(pooled) < len(rows):
+            # A centroid misses the curvature in its cell, by a small share of the signal there.
+            freedom = pooled.counts - 1
+            signal = (pooled.squares[:, 0] - freedom - 3 * (2 * freedom).sqrt()).relu()
+            targets, noise = pooled.targets[:, 0], (1 + _CURVATURE_SHARE * signal) / pooled.weights
+            preconditioner, calibrate = None, False
         covariance = NetCovariance(
-            geometry.layout, geometry.input_map(rows.x), self.kernel.spectrum()
+            geometry.layout, geometry.input_map(pooled.x), self.kernel.spectrum()
         )
         system = build_system(covariance, noise, _DENSE_SIZE, preconditioner)
         count = num_draws or (127 if len(rows) <= SMALL else 31)
         surface, residuals = Surface.condition(geometry, system, targets, count, seed)
         if calibrate and not known.any():
             factor = _calibration(residuals, count)
-            self.kernel.net_weights, self.level = (
-                self.kernel.net_weights * factor**2,
-                self.level * factor**2,
-            )
+            self.kernel.net_weights *= factor**2
+            self.level *= factor**2
             surface.draws = [block.mul_(factor) for block in surface.draws]
         surface.offset, surface.scale = self.offset, self.scale
         return surface

@@ -16,8 +16,9 @@ from ..designs.recognition import Design
 from ..models.exact import DigitalNetGP
 from ..nets.construction import as_bounds
 from .base import DigitalNetEstimator
-from .columns import Encoder, Table, read_table, to_numpy
+from .columns import Table, read_table, to_numpy
 from .design_surface import DesignSurface, recognise
+from .encoder import Encoder
 from .labels import read_weights
 from .regression_fit import RegressionFit
 from .rows import Rows
@@ -113,7 +114,10 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         self, data: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
     ) -> None:
         table, targets, weights, known = self._read_data(data, y, sample_weight, noise)
-        centred = targets - np.average(targets, axis=0, weights=weights)
+        table, centred = (
+            table.with_text_parsed(),
+            targets - np.average(targets, axis=0, weights=weights),
+        )
         spread = np.average(centred**2, axis=0, weights=weights) ** 0.5
         self.encoder_ = Encoder.fit(table, centred / np.where(spread > 0, spread, 1), weights)
         self._keep(Rows.single(self.encoder_(table), *map(torch.tensor, (targets, weights))), known)
@@ -126,6 +130,8 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         """The net that the rows form within the bounds, or the unit cube, if they do."""
         if self.layout != "auto" or not self.encoder_.is_numeric:
             return None
+        if self.bounds is None and len(self.encoder_.kept) == 1:
+            return None  # any even grid of 2^m points is a net, but was hardly meant as a design
         box = as_bounds(self.bounds, self.n_features_in_)
         bounds = torch.tensor(self.encoder_.encode_bounds(box).T)
         if (design := recognise(self._rows, self._known, bounds)) is None:
@@ -201,8 +207,8 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
             pairs = zip(self._fits, self._targets(), strict=True)
             self.surfaces_ = [fit.condition(*target, self.num_draws, seed) for fit, target in pairs]
         elif found := self._design():
-            pairs = zip(self.surfaces_, self._rows.targets.T.to(self.device), strict=True)
-            self.surfaces_ = [surface.on(found[0], y) for surface, y in pairs]
+            outputs = zip(self.surfaces_, self._rows.targets.T.to(self.device), strict=True)
+            self.surfaces_ = [surface.on(found[0], y) for surface, y in outputs]
         else:  # the rows are no longer a net, and the general path has other hyperparameters
             self._train(report)
         self._summarise()

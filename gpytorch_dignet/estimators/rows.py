@@ -1,4 +1,4 @@
-"""Merging rows at the same place into one, which the likelihood allows without loss."""
+"""Merging rows at the same place, which is exact, and pooling dense rows, which is nearly so."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from dataclasses import dataclass, fields
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..nets.construction import MAX_COORDINATES
+from ..nets.geometry import Geometry
+
+_POOLING_ROWS, _MAX_CELLS, _CELLS_PER_BOX = 1 << 17, 1 << 20, 1.5
 
 
 @dataclass
@@ -57,6 +62,38 @@ class Rows:
         return (
             rows if new.all() else rows._pooled(new.cumsum(0) - 1, rows.x[new], rows.targets[new])
         )
+
+    def pooled(self, geometry: Geometry) -> Rows:
+        """Replace many low-dimensional rows by their centroids in cells finer than any net's.
+
+        The nets' functions are linear within their own cells, so little is lost. Rows are left
+        as they are where pooling would not halve them.
+        """
+        layout, input_map, d = geometry.layout[:-1], geometry.input_map, self.x.shape[1]
+        if len(self) < _POOLING_ROWS or input_map.num_features > MAX_COORDINATES:
+            return self
+        slopes = np.linalg.norm(
+            layout.placements[..., :-1] * (1 << layout.digits)[..., None], axis=1
+        )
+        counts = np.ones(input_map.num_features)
+        np.maximum.at(counts, layout.columns, _CELLS_PER_BOX * slopes)
+        counts = np.ceil(counts[:d] * min((_MAX_CELLS / counts.prod()) ** (1 / d), 1))
+        if counts.prod() > len(self) / 2:
+            return self
+        sizes, strides = self.x.new_tensor(counts), self.x.new_tensor(np.cumprod(counts) / counts)
+        parts = (input_map(part) for part in self.x.split(1 << 18))
+        located = [
+            (strides @ (p[:d].T * sizes).floor().minimum(sizes - 1).T, p[-1] > 0) for p in parts
+        ]
+        cell, outside = (torch.cat(part) for part in zip(*located, strict=True))
+        cell = torch.where(
+            outside, outside.cumsum(0) + int(counts.prod()), cell.long()
+        )  # kept singly
+        group = (torch.bincount(cell) > 0).cumsum(0)[cell] - 1
+        weights = torch.bincount(group, self.weights)
+        sums = [torch.bincount(group, self.weights * column) for column in self.x.T]
+        centre = self.targets.new_zeros(len(weights), self.targets.shape[1])
+        return self._pooled(group, torch.stack(sums, dim=1) / weights.unsqueeze(1), centre)
 
     def _pooled(self, group: Tensor, x: Tensor, centre: Tensor) -> Rows:
         """Pool rows about ``centre``, so that equal targets stay exactly as they were."""

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from ..nets.construction import as_bounds
-from .columns import Encoder
+from .encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,10 @@ class Sensitivity:
     def main_effects(self, num_slabs: int = 32, target: int = 0) -> MainEffects:
         """The average over all other columns, as a curve in each column, with its uncertainty."""
         check_is_fitted(self)
-        edges, d = np.linspace(*self._box, num_slabs + 1).T, len(self.encoder_.kinds)
+        edges, d = (
+            np.linspace(self._box[0], self._box[1], num_slabs + 1).T,
+            len(self.encoder_.kinds),
+        )
         moments = np.empty((2, d, num_slabs))
         for j, k in np.ndindex(d, num_slabs):
             slab = self._box.copy()

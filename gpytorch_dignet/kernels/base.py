@@ -73,9 +73,9 @@ class ResizableKernel(Kernel):
         constraint = constraint or Positive(transform=torch.exp, inv_transform=torch.log)
         self.register_parameter(f"raw_{name}", torch.nn.Parameter(torch.zeros(shape)))
         self.register_constraint(f"raw_{name}", constraint)
-        if constraint.initial_value is None and constraint.lower_bound.lt(value).all():
-            if constraint.upper_bound.gt(value).all():
-                setattr(self, name, value)
+        allowed = (constraint.lower_bound < value) & (value < constraint.upper_bound)
+        if constraint.initial_value is None and allowed.all():
+            setattr(self, name, value)
         if prior is not None:
             closures = functools.partial(_get, name), functools.partial(_set, name)
             self.register_prior(f"{name}_prior", prior, *closures)

@@ -53,6 +53,7 @@ class DigitalShiftInvariantKernel(ResizableKernel):
     tensor([[2.0000, 1.2500, 0.5000]])
     """
 
+    ard_num_dims: int | None
     weights = Hyperparameter()
     decay = Hyperparameter()
     smoothness = Hyperparameter()
@@ -106,7 +107,8 @@ class DigitalShiftInvariantKernel(ResizableKernel):
 
     def _adopt_state(self, state: dict[str, Any], prefix: str) -> None:
         self._set_orders(state.pop(f"{prefix}orders", torch.tensor(self.orders)).tolist())
-        if (bounds := state.pop(f"{prefix}bounds", None)) is not None:
+        if f"{prefix}bounds" in state:
+            bounds = state.pop(f"{prefix}bounds")
             self.bounds = bounds.to("cpu", copy=True) if bounds.numel() else None
         width = state.get(f"{prefix}raw_weights", self.raw_weights).shape[-1]
         if width != self.raw_weights.shape[-1]:
@@ -151,10 +153,15 @@ class DigitalShiftInvariantKernel(ResizableKernel):
     def evaluate(self, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
         """The dense kernel matrix, or its row-paired values, in float64."""
         values = self._hyperparameters(x1.shape[-1])
-        return _matrix(self._to_cube(x1), self._to_cube(x2), self.orders, diag, **values)
+        return _matrix(
+            self._to_cube(x1), self._to_cube(x2), self.orders, diag, torch.float64, **values
+        )
 
     def _forward(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor | LinearOperator:
-        dtype, square = self.raw_weights.dtype, not diag and x1.ndim == 2 and torch.equal(x1, x2)
+        dtype, square = (
+            torch.promote_types(self.raw_weights.dtype, x1.dtype),
+            not diag and x1.ndim == 2 and torch.equal(x1, x2),
+        )
         if square and (design := find_design(self._to_cube(x1))):
             return DesignLinearOperator(
                 x1.new_ones(1, dtype=dtype), self.first_column(design.digits), design
@@ -163,7 +170,10 @@ class DigitalShiftInvariantKernel(ResizableKernel):
             return self.evaluate(x1, x2, diag).to(dtype)
         function = functools.partial(_matrix, orders=self.orders, dtype=dtype)
         points = (self._to_cube(x) for x in (x1, x2))
-        return _LazyMatrix(*points, covar_func=function, **self._hyperparameters(x1.shape[-1]))
+        values = {
+            name: value.to(dtype) for name, value in self._hyperparameters(x1.shape[-1]).items()
+        }
+        return _LazyMatrix(*points, covar_func=function, **values)
 
     def prediction_strategy(self, *args: Any, **kwargs: Any) -> DefaultPredictionStrategy:
         return DesignPredictionStrategy(*args, **kwargs)

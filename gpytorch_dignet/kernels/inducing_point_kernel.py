@@ -70,7 +70,8 @@ class DigitalNetInducingPointKernel(NetKernel):
         eigenvalues = len(net) * self.net_spectrum()
         root = fwht(self.base_kernel.evaluate(unit, net)) * eigenvalues.rsqrt().unsqueeze(-2)
         rest = self.base_kernel.evaluate(unit, unit, diag=True) - root.square().sum(-1)
-        return root.to(self.dtype), rest.clamp_min(0).to(self.dtype)
+        dtype = torch.promote_types(self.dtype, x.dtype)
+        return root.to(dtype), rest.clamp_min(0).to(dtype)
 
     def _forward(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor | LinearOperator:
         root, rest = self._root(x1)

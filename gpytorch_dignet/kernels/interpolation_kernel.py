@@ -180,8 +180,8 @@ class DigitalNetInterpolationKernel(NetKernel):
             check_inputs(x, self.geometry.input_map.num_dims)
         spectrum = self.spectrum()
         dtype = torch.promote_types(spectrum.dtype, torch.promote_types(x1.dtype, x2.dtype))
-        arguments = (tensor.to(dtype) for tensor in (spectrum, x1, x2))
-        operator = DigitalNetInterpolatedLinearOperator(*arguments, self.geometry)
+        spectrum, x1, x2 = (tensor.to(dtype) for tensor in (spectrum, x1, x2))
+        operator = DigitalNetInterpolatedLinearOperator(spectrum, x1, x2, self.geometry)
         return operator._diagonal() if diag else operator
 
 

@@ -138,6 +138,6 @@ class DigitalNetLaplaceGP(GP):
     def _probabilities(self, latent: MultivariateNormal) -> Tensor:
         if self.num_latents == 1:
             return self.link.probabilities(latent.mean.unsqueeze(1), latent.variance.unsqueeze(1))
-        # The data say nothing about a shift of all classes together, so they are far from independent.
+        # The data say nothing of a shift common to all classes, which correlates them.
         blocks = latent.lazy_covariance_matrix.diagonal_blocks(self.num_latents)
         return self.link.probabilities(latent.mean, blocks)

@@ -48,6 +48,12 @@ def net_digits(net: Any, net_size: int | None) -> np.ndarray:
     return digits.astype(np.int64)
 
 
+def warn_of_unsplit(count: int, num_dims: int) -> None:
+    if count:
+        message = f"The nets leave {count} of {num_dims} columns unsplit, and so ignore them."
+        warnings.warn(f"{message} Use larger or more nets, or from_data.", stacklevel=5)
+
+
 def span(generators: np.ndarray) -> np.ndarray:
     """Row i is the XOR of the generators (m, d) that the bits of i select."""
     points = np.zeros_like(generators[:1])
@@ -56,7 +62,7 @@ def span(generators: np.ndarray) -> np.ndarray:
     return points
 
 
-def to_box_order(digits: np.ndarray, name: str = "The net") -> tuple[list[int], np.ndarray]:
+def to_box_order(digits: np.ndarray) -> tuple[list[int], np.ndarray]:
     """Choose the most even box shape that works, and sort the net's points by their box.
 
     Returns the digits that each column gets, and the points as floats. Each box then holds one
@@ -67,7 +73,7 @@ def to_box_order(digits: np.ndarray, name: str = "The net") -> tuple[list[int], 
     generators = digits[1 << np.arange(m)] ^ digits[0]
     if not np.array_equal(span(generators) ^ digits[0], digits):
         raise ValueError(
-            f"{name} is not a digital net: its points lack the XOR structure "
+            "The net given is not a digital net: its points lack the XOR structure "
             "u[i ^ j] = u[i] ^ u[j] ^ u[0]. Nested uniform scrambling (NUS), lattices and Halton "
             "points all lack it. Use qmcpy.DigitalNetB2 with randomize='LMS DS', 'DS' or False."
         )
@@ -77,10 +83,8 @@ def to_box_order(digits: np.ndarray, name: str = "The net") -> tuple[list[int], 
     shapes = (_shapes(rows, [0] * d, [], cap, set()) for cap in range(-(-m // d), m + 1))
     shape = next(itertools.chain.from_iterable(shapes), None)
     if shape is None:
-        raise ValueError(f"{name} has no box shape with one point in each box. Use Sobol' points.")
-    if 0 in shape:
-        message = f"A net of {size} points leaves {shape.count(0)} of {d} columns unsplit."
-        warnings.warn(f"{message} Raise net_size, or use from_data.", stacklevel=4)
+        raise ValueError("The net has no box shape with one point in each box. Use Sobol' points.")
+    warn_of_unsplit(shape.count(0), d)
     box = np.zeros(size, dtype=np.int64)
     for column, count in zip(digits.T, shape, strict=True):
         box = (box << count) | (column >> (PRECISION - count))

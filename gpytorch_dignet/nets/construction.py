@@ -70,7 +70,7 @@ def random_shapes(
     """Deal digits at random, to at most ``caps``; columns take turns to appear in the nets."""
     shapes, uses = [], np.where(caps > 0, 0.0, np.inf)
     for _ in range(count):
-        axes = min(np.count_nonzero(caps), rng.integers(2, MAX_AXES + 1), digits)
+        axes = min(int(np.count_nonzero(caps)), int(rng.integers(2, MAX_AXES + 1)), digits)
         columns = np.argsort(uses + rng.random(len(uses)))[:axes]
         uses[columns] += 1
         shape = np.zeros(len(caps), dtype=np.int64)
@@ -101,7 +101,10 @@ def from_bounds(
     if d > MAX_COORDINATES:
         shapes = random_shapes(rng, np.full(d, 8), digits, count)
         nets = [placement.table_net(rng, shape) for shape in shapes]
-        return Geometry.from_nets(input_map, nets, linear)
-    totals = np.linspace(digits, min(2 * d, digits), count).round().astype(int)
-    nets = [placement.rung_net(rng, np.ones(d), total, total < digits - 2) for total in totals]
-    return Geometry.from_nets(input_map, nets, linear, np.unique(totals, return_inverse=True)[1])
+        groups = np.arange(count)
+    else:
+        totals = np.linspace(digits, min(2 * d, digits), count).round().astype(int)
+        nets = [placement.rung_net(rng, np.ones(d), total, total < digits - 2) for total in totals]
+        groups = np.unique(totals, return_inverse=True)[1]
+    boxes.warn_of_unsplit(d - len({column for net in nets for column in net.columns}), d)
+    return Geometry.from_nets(input_map, nets, linear, groups)

@@ -67,10 +67,10 @@ def learned_log_coefficients(p: Tensor, q: Tensor, h: Tensor, digits: int) -> Te
 
 
 def learned_tables(weights: Tensor, p: Tensor, q: Tensor, h: Tensor) -> Tensor:
-    """Tabulate ``1 + weight * K`` for :mod:`~gpytorch_dignet.primitives.series`: (..., bytes, 256, 2).
+    """Tabulate ``1 + weight * K`` by bytes, for the series primitive: (..., bytes, 256, 2).
 
-    With ``s_a = +-1`` for digit ``a``, ``K = sum_a 2^(-p a) s_a / 2 * prod_(b<a) (1 + h 2^(-q b) s_b)``.
-    Bytes whose terms are all lost in rounding are left out.
+    With ``s_a = +-1`` for digit ``a``, K is the sum over ``a`` of
+    ``2^(-p a) s_a / 2 * prod_(b<a) (1 + h 2^(-q b) s_b)``. Terms lost in rounding are left out.
     """
     weights, p, q, h = (value.double()[..., None, None, None] for value in (weights, p, q, h))
     place, signs = _PLACES.to(p.device), _SIGNS.to(p.device)

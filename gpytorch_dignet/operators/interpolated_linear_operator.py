@@ -64,7 +64,8 @@ class DigitalNetInterpolatedLinearOperator(NetOperator):
     def _sides(self, batch: torch.Size) -> Iterator[tuple[Index, NetCovariance, NetCovariance]]:
         for index in np.ndindex(*batch):
             spectrum = pick(self.spectrum, index, 1)
-            yield index, *(self._on(pick(x, index, 2), spectrum) for x in (self.x1, self.x2))
+            left, right = (self._on(pick(x, index, 2), spectrum) for x in (self.x1, self.x2))
+            yield index, left, right
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.ndim == 1:

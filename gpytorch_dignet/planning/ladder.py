@@ -15,6 +15,8 @@ from .pilot import COPY_POWER, Pilot, Planner
 _NUM_NETS, _PILOT_ROWS, _MAX_DIGITS = 28, 24_000, 20
 #: The finest rungs are dropped while they hold less than this share of the degrees of freedom.
 _LEAST_FREEDOM = 0.02
+#: The standard errors by which a weight must exceed zero; the rows that each point of a rung needs.
+_EVIDENCE, _ROWS_PER_POINT = 4, 6
 
 
 def _aspect(
@@ -39,8 +41,11 @@ def _variogram(
     cube = proposals.features(input_map, planner.x[rows].double().numpy(force=True))
     within = proposals.box_variances(cube, planner.targets[rows].numpy(force=True), boxes)
     least = np.nanmin([*within, 1]) + 1e-6
-    within = np.maximum.accumulate(np.nan_to_num(within, nan=least))
-    return np.maximum(np.diff(within, append=1), 0.02 * within + 1e-6), float(least) / 4
+    within = np.maximum.accumulate(np.nan_to_num(within + 1e-6, nan=least))
+    # Where the finest boxes vary nearly as much as the next, what they hold is noise.
+    flatness = least / next(iter(within[within > least]), 1)
+    noise = float(least * np.clip(flatness**2, 0.25, 1))
+    return np.maximum(np.diff(within, append=1), 0.02 * (within - noise) + 1e-6), noise
 
 
 def _multiply(copies: np.ndarray, freedom: np.ndarray, sizes: np.ndarray, room: int) -> np.ndarray:
@@ -56,13 +61,11 @@ def _multiply(copies: np.ndarray, freedom: np.ndarray, sizes: np.ndarray, room: 
 
 def plan_ladder(planner: Planner) -> Pilot:
     input_map, rng = proposals.coordinate_map(planner.low, planner.high), planner.rng
-    varying = np.count_nonzero(planner.high > planner.low)
-    d = max(varying, 1)
-    top = int(np.clip(round(math.log2(len(planner.x))) + 1, 2 * d + 5, _MAX_DIGITS))
-    rungs, (lengths, shapes) = (
-        np.arange(top, 2 * d - 1, -max(d, 2)),
-        _aspect(planner, input_map, top),
-    )
+    varying = int(np.count_nonzero(planner.high > planner.low))
+    n, d = len(planner.x), max(varying, 1)
+    top = int(np.clip(round(math.log2(n)) + 1, 2 * d + 5, _MAX_DIGITS))
+    rungs = np.arange(top, 2 * d - 1, -max(d, 2))
+    lengths, shapes = _aspect(planner, input_map, top)
 
     def make(kind: int) -> Net:
         if kind >= len(rungs):
@@ -73,7 +76,9 @@ def plan_ladder(planner: Planner) -> Pilot:
         """Copies of one kind share a weight, and split its variance."""
         used, kinds = copies > 0, np.repeat(np.arange(len(copies)), copies)
         groups, weights = (used.cumsum() - 1)[kinds], variances[used] / copies[used]
-        return Pilot(planner.kernel(input_map, [*map(make, kinds)], weights, groups), noise, True)
+        return Pilot(
+            planner.kernel(input_map, [*map(make, kinds.tolist())], weights, groups), noise, True
+        )
 
     variances, noise, rows = 2.0 ** (-rungs / d), 0.01, np.arange(0)
     variances /= variances.sum()
@@ -89,10 +94,16 @@ def plan_ladder(planner: Planner) -> Pilot:
         return first
 
     freedom = np.bincount(first.kernel.geometry.groups, planner.fit(first, rows, steps=10)[1])
+    sizes = 2.0 ** np.r_[rungs, [shape.sum() for shape in shapes]]
     useful = freedom > _LEAST_FREEDOM * freedom.sum()
+    if len(rows) < n:  # past what the pilot can tell from noise, more rows earn one more rung
+        useful &= freedom > _EVIDENCE * np.sqrt(2 * np.minimum(sizes, len(rows)))
     useful[len(rungs) - 1] = True
-    useful[: len(rungs)] = useful[: len(rungs)].cumsum() > 0  # gaps in the data need coarse rungs
-    sizes, room = 2.0 ** np.r_[rungs, [shape.sum() for shape in shapes]], max(1 << 20, 2 << top)
+    finest = int(useful.argmax())
+    if finest and n > max(len(rows), _ROWS_PER_POINT * sizes[finest - 1]):
+        finest -= 1
+    useful[finest : len(rungs)] = True  # gaps in the data need the coarse rungs
+    room = max(1 << 20, 2 * int(sizes[useful].max()) + (1 << 19))
     variances = first.kernel.net_weights.numpy(force=True) * copies
     final = assemble(
         _multiply(copies * useful, freedom * useful, sizes, room), variances, first.noise

@@ -111,7 +111,7 @@ def training_rows(
 
 
 def box_variances(cube: np.ndarray, targets: np.ndarray, shapes: list[np.ndarray]) -> np.ndarray:
-    """The pooled variance of targets (n, T) within the boxes of each shape; NaN if too few share."""
+    """The pooled variance of targets (n, T) within each shape's boxes; NaN if too few share."""
     variances = []
     for shape in shapes:
         cells = np.minimum(cube.T * 2.0**shape, 2.0**shape - 1).astype(np.int64)

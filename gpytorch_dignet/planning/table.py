@@ -100,7 +100,7 @@ def _merge(
     input_map, kept = proposals.trimmed(input_map, weights @ shapes[parents])
     nets = [placement.table_net(planner.rng, shape[kept]) for shape in shapes[parents]]
     kernel = planner.kernel(input_map, nets, weights)
-    votes = np.stack([s * _widen(family.shapes.any(0), width) + 1e-9 for s, family in pairs])
+    votes = np.stack([s * _widen(family.shapes, width).any(0) + 1e-9 for s, family in pairs])
     for name, parameter in kernel.base_kernel.named_parameters():
         values = [getattr(f.pilot.kernel.base_kernel, name).numpy(force=True) for f in families]
         mean = np.average(np.vstack([_widen(v, width) for v in values]), axis=0, weights=votes)
@@ -136,7 +136,7 @@ def plan_table(planner: Planner) -> Pilot:
     best = families[np.square(_predictions(planner, families, rows).T - truth).sum(1).argmin()]
     if len(directions := _directions(planner, best)):
         allowed = np.r_[
-            _widen(best.shapes.any(0), input_map.num_features), [True] * len(directions)
+            _widen(best.shapes, input_map.num_features).any(0), [True] * len(directions)
         ]
         input_map = proposals.with_directions(input_map, sample, directions)
         families.append(_family(planner, input_map, allowed, held, digits))

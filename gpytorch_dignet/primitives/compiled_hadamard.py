@@ -12,7 +12,7 @@ import numpy as np
 from numba import prange
 
 from .runtime import compiled
-from .simd import butterflies, load, splat, store
+from .simd import butterflies, cache_line, load, splat, store
 
 Array = Any
 
@@ -103,6 +103,17 @@ def _segment(
             first = start + done - block
             _stages(x, first, first + step, step, 8 if block == 8 * step else block // step, lanes)
             step = block
+
+
+@compiled
+def rows(source: Array, size: int) -> Array:
+    """Return the orthonormal transform of each run of ``size`` elements, on this thread."""
+    memory = np.empty(len(source) + 16, source.dtype)
+    skip = -np.int64(memory.ctypes.data) % 64 // source.itemsize
+    x = memory[skip : skip + len(source)]
+    for start in range(0, len(source), size):
+        _segment(source, x, start, size, np.int64(1), 1 / np.sqrt(size), cache_line(source))
+    return x
 
 
 @compiled

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from typing import Any
 
@@ -22,39 +21,35 @@ def fwht(x: Tensor, dim: int = -1) -> Tensor:
     >>> fwht(torch.tensor([1.0, 1.0, 0.0, 0.0]))
     tensor([1., 0., 1., 0.])
     """
-    size = x.size(dim)
+    size = x.shape[dim]
     if size & (size - 1) or not size:
         raise ValueError(f"fwht needs a length that is a power of two, not {size}. Pad the input.")
-    if dim not in (-1, x.ndim - 1):
+    if dim != -1 and dim != x.ndim - 1:
         return fwht(x.movedim(dim, -1)).movedim(-1, dim)
-    return _Transform.apply(x) if x.requires_grad else _transform(x)
+    return _Transform.apply(x) if x.requires_grad else _transform(x, size)
 
 
 class _Transform(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, x: Tensor) -> Tensor:
-        return _transform(x.detach())
+        return _transform(x.detach(), x.shape[-1])
 
     @staticmethod
     def backward(_ctx: Any, grad: Tensor) -> Tensor:
         return fwht(grad)
 
 
-def _transform(x: Tensor) -> Tensor:
-    size = x.shape[-1]
+def _transform(x: Tensor, size: int) -> Tensor:
     if not runtime.is_compiled(x):
         return _torch_transform(x.unsqueeze(-1) * size**-0.5).squeeze(-1)
-    x = x.contiguous()
-    out, source = runtime.empty(x, *x.shape), x.numpy().ravel()
-    starts, lanes = _row_starts(source.size, size), runtime.lanes(source.dtype)
-    arguments = source, out.numpy().ravel(), starts, 1, size**-0.5, lanes
-    runtime.launch(compiled_hadamard.transform, source.size, *arguments)
+    array = x.numpy()
+    source = array.ravel()
+    if len(source) < runtime.PARALLEL_WORK:  # here the call itself is most of the cost
+        return torch.from_numpy(compiled_hadamard.rows(source, size).reshape(array.shape))
+    out, starts = runtime.empty(x, *x.shape), np.arange(0, len(source) + 1, size)
+    arguments = source, out.numpy().ravel(), starts, 1, size**-0.5, runtime.lanes(source.dtype)
+    runtime.launch(compiled_hadamard.transform, len(source), *arguments)
     return out
-
-
-@functools.lru_cache(maxsize=8)
-def _row_starts(count: int, size: int) -> np.ndarray:
-    return np.arange(0, count + 1, size)
 
 
 def _torch_transform(x: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ import numba
 import numpy as np
 import torch
 
-compiled = functools.partial(numba.njit, cache=True, nogil=True, error_model="numpy")
+compiled: Any = functools.partial(numba.njit, cache=True, nogil=True, error_model="numpy")
 
 #: Below this many operations, waking other threads costs more than they save.
-_PARALLEL_WORK = 1 << 17
+PARALLEL_WORK = 1 << 17
 # numba's fallback thread pool aborts the process if two Python threads enter it at once.
 _pool_lock = threading.Lock()
 
@@ -59,7 +59,7 @@ def launch(kernel: Callable[..., None], work: int, *args: Any) -> None:
     With one thread a kernel must not enter ``prange``, which keeps forked workers safe.
     """
     limit = _pool_size()
-    threads = min(torch.get_num_threads(), limit) if work >= _PARALLEL_WORK else 1
+    threads = min(torch.get_num_threads(), limit) if work >= PARALLEL_WORK else 1
     if threads == 1:
         kernel(1, *args)
         return

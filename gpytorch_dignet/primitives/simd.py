@@ -1,6 +1,6 @@
 """A fixed-width vector type for numba, so that the hot loops do not rest on auto-vectorisation.
 
-LLVM maps these vectors onto whatever the processor has (AVX-512, AVX2, NEON). A tuple of ones,
+LLVM maps these vectors onto whatever the processor has (AVX-512, AVX2, NEON). A tuple,
 called ``lanes``, carries the element type and the width into compiled code.
 """
 
@@ -11,10 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba import extending, types
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 _FAST = ("contract",)
+# An intrinsic is called without its first argument, which type checkers cannot follow.
+intrinsic: Any = extending.intrinsic
 
 
 class Vector(types.Type):
@@ -76,6 +78,13 @@ def splat(_: Any, scalar: Any, lanes: Any) -> Any:
         return _shuffle(builder, first, [0] * vector.count)
 
     return vector(scalar, lanes), emit
+
+
+@intrinsic
+def cache_line(_: Any, array: Any) -> Any:
+    """The ``lanes`` of one cache line of an array's elements."""
+    lanes = types.UniTuple(array.dtype, 512 // array.dtype.bitwidth)
+    return lanes(array), lambda context, *_: context.get_constant_null(lanes)
 
 
 @intrinsic

@@ -48,7 +48,7 @@ class Covariance(ABC):
 
     @abstractmethod
     def colour_(self, white: Tensor) -> Tensor:
-        """Turn standard normal numbers into weights that are drawn from the prior, consuming them."""
+        """Turn standard normal numbers, which may be overwritten, into weights from the prior."""
 
     def matmul(self, values: Tensor) -> Tensor:
         return by_blocks(lambda block: self.evaluate(self.lift(block)), values)

@@ -94,7 +94,7 @@ def test_columns_are_matched_by_name_in_pandas_and_polars(mixed_model):
     assert np.array_equal(mixed_model.predict(pl.DataFrame(reordered.to_dict("list"))), expected)
     with pytest.raises(ValueError, match="lacks the columns \\['shop'\\]"):
         mixed_model.predict(frame.drop(columns="shop"))
-    with pytest.raises(ValueError, match="'size' held number values"):
+    with pytest.raises(ValueError, match="'size' should hold numbers"):
         mixed_model.predict(frame.assign(size="large"))
 
 
@@ -112,6 +112,15 @@ def test_the_spelling_of_categories_changes_nothing():
         colour=frame.colour.cat.rename_categories([5, 3, 9, 1, 2]), shop=frame.shop.str[::-1]
     )
     np.testing.assert_allclose(predict(renamed, y), predict(frame, y), atol=1e-6)
+
+
+def test_numbers_and_dates_that_arrive_as_text_are_read():
+    frame, y = mixed(200)
+    text = frame.assign(size=frame["size"].map(repr), day=frame.day.dt.strftime("%Y-%m-%d"))
+    np.testing.assert_allclose(predict(text, y), predict(frame, y), atol=1e-6)
+    text.loc[7, "size"] = "1,5"
+    with pytest.raises(ValueError, match="'size' should hold numbers, but has the category '1,5'"):
+        predict(text, y)
 
 
 def test_refuses_too_many_columns():

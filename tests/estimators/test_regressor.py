@@ -6,6 +6,7 @@ import torch
 from sklearn.metrics import r2_score
 
 from gpytorch_dignet import DigitalNetGPRegressor
+from gpytorch_dignet.estimators import rows
 from gpytorch_dignet.estimators.surface import Surface
 from tests.reference import dense_kernel, dense_posterior
 
@@ -38,9 +39,9 @@ def test_is_the_posterior_of_its_gpytorch_model():
     x, y, _ = sample(1500, 4)
     regressor, test_x = DigitalNetGPRegressor(num_draws=400).fit(x, y), sample(200, 4, seed=1)[0]
     model, surface = regressor.to_gpytorch(), regressor.surfaces_[0]
-    rows = torch.cat([*model.train_inputs, regressor.encoder_(regressor._read(test_x))])
+    both = torch.cat([*model.train_inputs, regressor.encoder_(regressor._read(test_x))])
     _, mean, covariance = dense_posterior(
-        dense_kernel(model.covar_module, rows), model.likelihood.noise, model.train_targets
+        dense_kernel(model.covar_module, both), model.likelihood.noise, model.train_targets
     )
     found, std = regressor.predict(test_x, return_std=True, include_noise=False)
     assert np.abs((found - surface.offset - surface.scale * mean.numpy()) / std).max() < 0.1
@@ -65,7 +66,7 @@ def test_chunks_and_threads_change_nothing(fitted):
     x = sample(150_000, seed=3)[0]
     with ThreadPoolExecutor(4) as pool:
         parts = list(
-            pool.map(lambda rows: fitted.predict(rows, return_std=True), np.array_split(x, 9))
+            pool.map(lambda part: fitted.predict(part, return_std=True), np.array_split(x, 9))
         )
     np.testing.assert_allclose(np.hstack(parts), fitted.predict(x, return_std=True), atol=1e-7)
 
@@ -165,3 +166,19 @@ def test_a_failed_or_interrupted_refit_leaves_the_fit_usable(monkeypatch):
 def test_refuses_bad_noise(noise):
     with pytest.raises(ValueError, match="noise must"):
         DigitalNetGPRegressor().fit(*sample(10)[:2], noise=noise)
+
+
+def test_pooling_dense_rows_keeps_the_posterior(monkeypatch):
+    x, y, _ = sample(200_000, noise=0.5)
+    model, (test_x, _, truth) = DigitalNetGPRegressor(num_draws=63).fit(x, y), sample(500, seed=1)
+    mean, std = model.predict(test_x, return_std=True, include_noise=False)
+    assert len(model._rows.pooled(model.surfaces_[0].geometry)) < 100_000
+    assert np.mean(abs(mean - truth) < 1.96 * std) > 0.9
+    monkeypatch.setattr(rows, "_POOLING_ROWS", 10**9)
+    whole = model.partial_fit(x[:1], y[:1]).predict(test_x, return_std=True, include_noise=False)
+    assert np.std((mean - whole[0]) / std) < 0.3 and abs(np.median(std / whole[1]) - 1) < 0.1
+
+
+def test_an_even_grid_is_not_taken_for_a_design():
+    x = np.linspace(0, 1, 64)[:, None]
+    assert not DigitalNetGPRegressor().fit(x, x[:, 0] ** 2).is_design_

@@ -1,3 +1,4 @@
+import json
 import pickle
 import subprocess
 import sys
@@ -91,3 +92,21 @@ def test_a_failed_save_keeps_the_earlier_file(regressor, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         regressor.save(tmp_path / "model")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+@pytest.mark.parametrize(
+    ("name", "estimator", "method"),
+    [
+        ("regressor", DigitalNetGPRegressor, "predict"),
+        ("design", DigitalNetGPRegressor, "predict"),
+        ("classifier", DigitalNetGPClassifier, "predict_proba"),
+    ],
+)
+def test_files_of_format_1_still_open(name, estimator, method):
+    """Never regenerate these files: they stand for what users have saved."""
+    expected = json.loads((SAVED / "format1.json").read_text())[name]
+    options = {"return_std": True} if method == "predict" else {}
+    found = getattr(estimator.load(SAVED / f"format1_{name}.npz"), method)(
+        pd.DataFrame(expected["x"]), **options
+    )
+    np.testing.assert_allclose(found, expected["values"], atol=1e-5)

@@ -37,7 +37,7 @@ def test_refuses_bad_arguments(options, message):
 
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 def test_refuses_values_that_are_not_finite(value, message):
-    x, y = wave_data(20)
+    x = torch.rand(20, 2)
     bad = x.clone()
     bad[3, 1] = value
     for call in (
@@ -47,6 +47,11 @@ def test_refuses_values_that_are_not_finite(value, message):
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_warns_when_the_nets_miss_a_column():
+    with pytest.warns(UserWarning, match="unsplit"):
+        small_kernel(20, num_nets=1)
 
 
 def test_refuses_a_wrong_width():
