@@ -62,7 +62,8 @@ class ClassificationFit:
         spread = centred.square().mean().sqrt()
         targets = (centred / spread).float() if spread > 1e-12 else None
         plan = DigitalNetInterpolationKernel.plan
-        pilot = plan(rows.x, targets, bounds, layout, "linear", seed, rows.weights.sqrt())
+        trust = (rows.weights / rows.typical_weight).sqrt()
+        pilot = plan(rows.x, targets, bounds, layout, "linear", seed, trust)
         fit = cls(
             pilot.kernel, link, inference, prior_offsets(link, _counts(rows), inference), seed
         )

@@ -94,14 +94,18 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
             raise ValueError(f"Dirichlet inference has the softmax link, not {self.link!r}.")
         binary = len(present) == 2 and self.inference != "dirichlet"
         self.link_ = self.link or ("logistic" if binary else "softmax")
-        self._rows, on_device = rows, rows.to(self.device)
+        self._rows = rows
+        self._train(report)
+
+    def _train(self, report: Callable[[], object]) -> None:
+        on_device = self._rows.to(self.device)
         options = self._encoded_bounds(), self.layout, self._seed(), report
         self._model = ClassificationFit.train(on_device, self._link, self.inference, *options)
         self.surfaces_ = self._model.condition(on_device, self.num_draws, report)
         self.n_iter_ = self._model.num_steps
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Add rows of known classes, keeping the nets and hyperparameters.
+        """Add rows of known classes, keeping the hyperparameters if the nets cover the rows.
 
         The first call is a full fit, and must hold all of ``classes``.
         """
@@ -122,7 +126,11 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         added = Rows.single(x, *map(torch.tensor, (shares, weights)))[weights > 0]
         added.squares = added.squares[:, :0]
         self._rows, self._model = (self._rows + added).merged(), copy.copy(self._model)
-        self.surfaces_ = self._model.condition(self._rows.to(self.device), self.num_draws, report)
+        if self._rows.mostly_within(self._model.kernel.geometry):
+            rows = self._rows.to(self.device)
+            self.surfaces_ = self._model.condition(rows, self.num_draws, report)
+        else:
+            self._train(report)
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         points = self.surfaces_[0].locate(x)

@@ -21,7 +21,7 @@ def read_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray:
     )
     if not weights.any():
         raise ValueError("Sample weights are all zero, so there is nothing to fit.")
-    return weights
+    return np.where(weights > 1e-15 * weights.max(), weights, 0)  # the rest are lost in rounding
 
 
 def read_labels(y: Any, owner: object) -> np.ndarray:

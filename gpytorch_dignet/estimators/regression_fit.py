@@ -86,15 +86,17 @@ class RegressionFit:
         report: Callable[[], object],
     ) -> tuple[RegressionFit, Preconditioner | None]:
         """Fit to rows with one target. Also returns a preconditioner, if one covers all rows."""
-        trust = (
-            rows.weights / rows.weights.median() / (1 + known / known.median().clamp_min(1e-300))
+        unit = rows.typical_weight
+        trust = (rows.weights / unit / (1 + known / known.median().clamp_min(1e-300))).clamp_min(
+            1e-4
         )
+        trust = trust * (2 if known.median() > 0 else 1)  # so that the typical row has 1
         shares = trust.clamp_max(1) / trust.clamp_max(1).sum()
         offset = float(rows.targets[0, 0] + shares @ (rows.targets[:, 0] - rows.targets[0, 0]))
         within = rows.squares.sum() / rows.weights.sum() + known.median()
         spread = float(shares @ (rows.targets[:, 0] - offset).square() + within) ** 0.5
         scale = spread or abs(offset) or 1.0
-        targets, unit = ((rows.targets - offset) / scale).float(), float(rows.weights.median())
+        targets = ((rows.targets - offset) / scale).float()
         plan = DigitalNetInterpolationKernel.plan
         pilot = plan(rows.x, targets if spread else None, bounds, layout, "linear", seed, trust)
         kernel, geometry, level = pilot.kernel, pilot.kernel.geometry, pilot.noise

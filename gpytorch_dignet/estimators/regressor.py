@@ -183,7 +183,11 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         return isinstance(self.surfaces_[0], DesignSurface)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Self:
-        """Add rows, keeping the nets and hyperparameters. The first call is a full fit."""
+        """Add rows, keeping the nets and hyperparameters.
+
+        The first call is a full fit, and fixes how columns are encoded. If over 1% of the rows
+        come to lie well outside the nets, those are laid out and trained again.
+        """
         if not hasattr(self, "surfaces_"):
             return self.fit(X, y, sample_weight, noise)
         self._require_rows()
@@ -194,7 +198,11 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
     ) -> None:
         single = self._single_target
         table, targets, weights, known = self._read_data(data, y, sample_weight, noise)
-        x = self.encoder_(self.encoder_.align(table, type(self).__name__))
+        table = self.encoder_.align(table, type(self).__name__)
+        x = self.encoder_(table)
+        if self.bounds is None:
+            low, high = table.range()
+            self._box = np.stack([np.fmin(self._box[0], low), np.fmax(self._box[1], high)])
         if targets.shape[1] != len(self.surfaces_):
             raise ValueError(
                 f"y has {targets.shape[1]} targets, but the fit has {len(self.surfaces_)}."
@@ -203,13 +211,13 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         rows = self._rows + Rows.single(x, *map(torch.tensor, (targets, weights)))
         self._keep(rows, np.concatenate([before.numpy(), known]))
         self._single_target, seed = single, self._seed()
-        if not self.is_design_:
+        if self._fits and all(self._rows.mostly_within(fit.kernel.geometry) for fit in self._fits):
             pairs = zip(self._fits, self._targets(), strict=True)
             self.surfaces_ = [fit.condition(*target, self.num_draws, seed) for fit, target in pairs]
-        elif found := self._design():
+        elif self.is_design_ and (found := self._design()):
             outputs = zip(self.surfaces_, self._rows.targets.T.to(self.device), strict=True)
             self.surfaces_ = [surface.on(found[0], y) for surface, y in outputs]
-        else:  # the rows are no longer a net, and the general path has other hyperparameters
+        else:  # the rows have outgrown the nets, or are no longer a net themselves
             self._train(report)
         self._summarise()
 

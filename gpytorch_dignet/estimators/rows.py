@@ -51,6 +51,16 @@ class Rows:
     def to(self, device: torch.device | str) -> Rows:
         return Rows(*(tensor.to(device) for tensor in self._tensors()))
 
+    @property
+    def typical_weight(self) -> float:
+        """The median, unless nearly all the weight lies in a few rows."""
+        return max(float(self.weights.median()), float(self.weights.mean()) / 4)
+
+    def mostly_within(self, geometry: Geometry) -> bool:
+        """Whether the nets have faded at no more than one row in a hundred."""
+        sample = self.x[:: len(self) // 100_000 + 1]
+        return bool((geometry.input_map(sample)[-1] > 0.3).double().mean() <= 0.01)
+
     def merged(self) -> Rows:
         low, high = self.x.aminmax(dim=0)
         mix = torch.from_numpy(np.random.default_rng(0).uniform(1, 2, len(low)))

@@ -1,4 +1,4 @@
-"""Three places where GPyTorch offers a plugin no way in, and would silently go dense or inexact.
+"""Four places where GPyTorch offers a plugin no way in, and would silently go dense or inexact.
 
 Each wrapper acts only on covariances that contain this package's kernel, and otherwise calls the
 original. They are installed when the first such kernel is built, not on import.
@@ -17,13 +17,14 @@ from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import exact_gp
 from linear_operator import LinearOperator
 from linear_operator.operators import (
+    AddedDiagLinearOperator,
     BlockInterleavedLinearOperator,
     MaskedLinearOperator,
     SumLinearOperator,
 )
 from torch import Tensor
 
-from ..operators.noisy_linear_operator import NoisyLinearOperator
+from ..operators.noisy_linear_operator import NoisyLinearOperator, with_noise
 from ..operators.structure import NetOperator, is_structured, prior_samples
 from .net_kernel import NetKernel
 from .prediction_strategy import DigitalNetPredictionStrategy
@@ -72,9 +73,16 @@ def _samples(original: Callable[..., Tensor], self: LinearOperator, num_samples:
         evaluated = self.evaluate_kernel()
         if is_structured(evaluated):
             return prior_samples(evaluated, num_samples)
-        if noisy := NoisyLinearOperator.adopt(evaluated):
-            return noisy.zero_mean_mvn_samples(num_samples)
+        if isinstance(evaluated, AddedDiagLinearOperator):
+            return with_noise(evaluated._linear_op.zero_mean_mvn_samples(num_samples), evaluated)
     return original(self, num_samples)
+
+
+def _solver(original: Callable[..., Any], self: LinearOperator, *args: Any, **kwargs: Any) -> Any:
+    """Noise is added to a kernel before it is evaluated, so the sum is not of our class."""
+    if _has_nets(self) and (noisy := _noisy(self)) is not None:
+        return getattr(noisy, original.__name__)(*args, **kwargs)
+    return original(self, *args, **kwargs)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -93,3 +101,5 @@ def install() -> None:
     _wrap(exact_gp, "prediction_strategy", _prediction_strategy)
     for owner in (LazyEvaluatedKernelTensor, SumLinearOperator, BlockInterleavedLinearOperator):
         _wrap(owner, "zero_mean_mvn_samples", _samples)
+    for name in ("solve", "inv_quad", "inv_quad_logdet"):
+        _wrap(AddedDiagLinearOperator, name, _solver)

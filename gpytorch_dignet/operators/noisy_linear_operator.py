@@ -23,6 +23,10 @@ def max_dense_size() -> int:
     return size if fast else min(size, _DENSE_SIZE_WITHOUT_FAST_SOLVES)
 
 
+def with_noise(samples: Tensor, operator: AddedDiagLinearOperator) -> Tensor:
+    return samples + torch.randn_like(samples) * operator._diag_tensor._diagonal().sqrt()
+
+
 class NoisyLinearOperator(DirectSolves, AddedDiagLinearOperator):
     """A structured covariance plus diagonal noise, with this package's solver.
 
@@ -73,8 +77,7 @@ class NoisyLinearOperator(DirectSolves, AddedDiagLinearOperator):
         return self
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
-        signal = prior_samples(self._linear_op, num_samples)
-        return signal + torch.randn_like(signal) * self._diag_tensor._diagonal().sqrt()
+        return with_noise(prior_samples(self._linear_op, num_samples), self)
 
     def _choose_root_method(self) -> str:
         return "cholesky"

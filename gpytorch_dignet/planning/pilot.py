@@ -41,7 +41,9 @@ def trainable(kernel: Kernel) -> list[tuple[Tensor, float]]:
 
 
 class Planner:
-    """Rows ``x`` (n, d) with standardised ``targets`` (n, T) or none, of relative ``precision``.
+    """Rows ``x`` (n, d) with standardised ``targets`` (n, T) or none.
+
+    A typical row has a ``precision`` of one.
 
     Attributes:
         rows, sample: a random subset, as indices and as float64 values.
@@ -64,7 +66,7 @@ class Planner:
         self._precision = (
             torch.ones(len(x), device=x.device) if precision is None else precision.float()
         )
-        self.trust = (self._precision / self._precision.median()).clamp_max(1).unsqueeze(1)
+        self.trust = self._precision.clamp_max(1).unsqueeze(1)
         self.rng = np.random.default_rng(seed)
         self.rows = self.rng.choice(
             len(x), min(len(x), _SEARCH_ROWS + HELD_OUT_ROWS), replace=False

@@ -18,6 +18,8 @@ from .neighbours import find_neighbours
 from .whitener import DiagonalWhitener, SparseWhitener
 
 _CHUNK = 4096
+#: In float32, dividing a direction by more than this could leave it negative.
+_MAX_GAIN = 3e6
 #: Nets whose entries take at most this many look-ups are cheap: few columns, and smooth spectra.
 _CHEAP_ENTRY = 600
 #: Neighbours repay their cost once the sketch leaves eigenvalues this many times the noise.
@@ -50,7 +52,7 @@ class Preconditioner:
                 covariance.take(self.order), low_rank, noise, neighbours.sets
             )
             self._basis, self._gains = _orthogonalise(self.whitener.t_matmul(low_rank))
-        self._noise = noise
+        self._noise, self._gains = noise, self._gains.clamp_max(_MAX_GAIN)
         self.logdet = self.whitener.logdet + self._gains.log1p().sum()
 
     def low_rank_power(self, values: Tensor, exponent: float = -1) -> Tensor:

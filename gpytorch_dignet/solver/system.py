@@ -102,8 +102,8 @@ class IterativeSystem:
         """Return ``A^-1 rhs`` in float64, with the residual checked in float64.
 
         The residual is the error that the solution leaves in predictions at the rows.
-        ``tolerance`` bounds its root mean square, in posterior
-        standard deviations or relative to the right-hand side, whichever is smaller.
+        ``tolerance`` bounds its root mean square, in posterior standard deviations or relative to
+        the right-hand side, whichever is smaller.
         """
         rhs = self._sort(rhs.double())
         start = torch.zeros_like(rhs) if start is None else self._sort(start).to(rhs)

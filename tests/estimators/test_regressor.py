@@ -182,3 +182,19 @@ def test_pooling_dense_rows_keeps_the_posterior(monkeypatch):
 def test_an_even_grid_is_not_taken_for_a_design():
     x = np.linspace(0, 1, 64)[:, None]
     assert not DigitalNetGPRegressor().fit(x, x[:, 0] ** 2).is_design_
+
+
+def test_partial_fit_follows_rows_that_leave_the_range():
+    x = np.linspace(0, 40, 600)[:, None]
+    model = DigitalNetGPRegressor().partial_fit(x[:200], np.sin(x[:200, 0]))
+    model.partial_fit(x[200:], np.sin(x[200:, 0]))
+    assert np.abs(model.predict(x[:-1] + 0.03) - np.sin(x[:-1, 0] + 0.03)).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sample_weight": np.exp(-(np.arange(600.0) ** 3) / 1e6)}, {"noise": np.arange(600) % 3 // 2}],
+)
+def test_weights_that_underflow_and_noise_that_is_mostly_zero(options):
+    (x, y, _), (test_x, _, truth) = sample(600, noise=0.01), sample(200, seed=1)
+    assert np.std(DigitalNetGPRegressor().fit(x, y, **options).predict(test_x) - truth) < 0.08

@@ -244,3 +244,14 @@ def test_prior_samples(n, dtype, default):
     expected = dense_kernel(model.covar_module, model.train_inputs[0][:60])
     assert samples.dtype == dtype
     assert (samples[:, :60].T.cov() - expected).norm() < 0.1 * expected.norm()
+
+
+def test_direct_solves_and_noisy_samples_do_not_fall_back_to_truncated_ones():
+    model, x = small_model(1500, noise=1e-3).double(), torch.rand(1000, 2).double()
+    marginal = model.likelihood(model.forward(*model.train_inputs)).lazy_covariance_matrix
+    expected = torch.linalg.solve(marginal.to_dense(), model.train_targets)
+    assert (marginal.solve(model.train_targets) - expected).norm() < 1e-4 * expected.norm()
+    with torch.no_grad():
+        observed = model.likelihood(model(x))
+        ratios = observed.sample(torch.Size([300])).var(0) / observed.variance
+    assert abs(ratios.mean() - 1) < 0.03
