@@ -57,7 +57,7 @@ def methods(name: str) -> dict[str, tuple]:
     found: dict[str, tuple] = {"SVGP": (peers.svgp, steps), "LightGBM": (peers.lightgbm,)}
     if name in BINARY[:3]:
         found["dignet, Laplace"] = classifier, "laplace", 0
-        found["dignet, minibatch loop"] = minibatch, [150]
+        found["dignet, minibatch loop"] = minibatch, [120]
     if name == "banana":
         found["GPBoost"] = (peers.gpboost,)
     return found

@@ -12,7 +12,7 @@ import torch
 
 from gpytorch_dignet import DigitalNetGPRegressor
 
-SIZES = [(10, 2), (10, 12), (13, 6), (16, 2), (16, 6), (16, 12), (20, 2)]
+SIZES = [(10, 2), (10, 12), (13, 6), (16, 2), (16, 12), (20, 2)]
 QUERIES = 1000
 
 
@@ -70,11 +70,11 @@ def theirs(digits: int, d: int) -> Iterator[harness.Record]:
     model.add_y_next(y)
     model.fit(verbose=0)
     fitted = time.perf_counter()
-    count = min(max((1 << 24 - digits) // d, 8), QUERIES)
+    count = min(max((1 << 23 - digits) // d, 8), QUERIES)
     for part in test_x[:count].split(max(count // 8, 1)):
         model.post_mean(part), model.post_var(part)
     seconds = (time.perf_counter() - fitted) * QUERIES / count
-    sample = test_x[: max(count, 64)]
+    sample = test_x[: max(count, 32)]
     mean = torch.cat([model.post_mean(part) for part in sample.split(max(count // 8, 1))]).numpy()
     yield {
         "fit": fitted - start,

@@ -10,7 +10,7 @@ import peers
 from regression import regressor
 
 #: The exact GP is run up to this many rows.
-EXACT_ROWS = 3000
+EXACT_ROWS = 2000
 
 
 def surface(x: np.ndarray) -> np.ndarray:
@@ -32,7 +32,7 @@ def measure(n: int, d: int, exact: bool) -> Iterator[harness.Record]:
 def main() -> None:
     parser = harness.parser(__doc__, data=False)
     parser.add_argument(
-        "--rows", nargs="+", type=int, default=[300, 1000, 3000, *(10**k for k in range(4, 8))]
+        "--rows", nargs="+", type=int, default=[300, 1000, 2000, *(10**k for k in range(4, 8))]
     )
     parser.add_argument("--dims", nargs="+", type=int, default=[3])
     args, rows = parser.parse_args(), []

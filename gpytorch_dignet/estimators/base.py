@@ -69,7 +69,14 @@ class DigitalNetEstimator(BaseEstimator):
         """Do the work on a copy, so that a failure or an interrupt leaves this fit as it was."""
         self._validate_params()
         draft = copy.copy(self)
-        bar = tqdm(desc="Fitting", unit=" steps", delay=5, leave=False, disable=not self.progress)
+        bar = tqdm(
+            desc="Fitting",
+            unit=" steps",
+            delay=5,
+            mininterval=1,
+            leave=False,
+            disable=not self.progress,
+        )
         with bar, torch.inference_mode(False), torch.no_grad():
             work(draft, bar.update)
         self.__dict__ = draft.__dict__

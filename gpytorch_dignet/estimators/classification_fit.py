@@ -127,7 +127,7 @@ class ClassificationFit:
             prior_mean = self.offsets.expand(len(rows), -1)
             laplace = Laplace(covariance, self.link, _counts(rows), prior_mean, max_dense_size=400)
             sites.settle_at(laplace.mode - prior_mean)
-        self.sharpness = sites.sharpness(rows.counts)
+        self.sharpness = sites.sharpness()
         self._last = None
         count, surfaces = num_draws or (47 if len(self.offsets) <= 2 else 15), []
         for latent, offset in enumerate(self.offsets.tolist()):

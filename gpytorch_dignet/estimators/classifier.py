@@ -80,11 +80,7 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         weights, totals = counts.sum(1), counts.sum(0)
         shares = counts / weights[:, None]
         self.encoder_ = Encoder.fit(table, shares - totals / totals.sum(), weights)
-        rows = Rows.single(self.encoder_(table), *map(torch.tensor, (shares, weights)))
-        repeats = weights / (shares @ self._class_weights)
-        if np.allclose(repeats, repeats.round(), atol=0):  # whole weights count repeated rows
-            rows.counts = torch.tensor(repeats.round())
-        rows = rows.merged()
+        rows = Rows.single(self.encoder_(table), *map(torch.tensor, (shares, weights))).merged()
         # Classes are numbered by where they lie, so that their spelling changes nothing.
         present = np.flatnonzero(totals)
         places = (rows.weights * torch.arange(len(rows)).sqrt() @ rows.targets).numpy()[present]

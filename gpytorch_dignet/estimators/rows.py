@@ -11,7 +11,9 @@ from torch import Tensor
 from ..nets.construction import MAX_COORDINATES
 from ..nets.geometry import Geometry
 
-_POOLING_ROWS, _MAX_CELLS, _CELLS_PER_BOX = 1 << 17, 1 << 20, 1.5
+_POOLING_ROWS, _MAX_CELLS = 1 << 17, 1 << 20
+#: Several nets together resolve more than the finest one does.
+_LEAST_CELLS_PER_BOX, _MOST_CELLS_PER_BOX = 8, 64
 
 
 @dataclass
@@ -76,8 +78,8 @@ class Rows:
     def pooled(self, geometry: Geometry) -> Rows:
         """Replace many low-dimensional rows by their centroids in cells finer than any net's.
 
-        The nets' functions are linear within their own cells, so little is lost. Rows are left
-        as they are where pooling would not halve them.
+        The nets' functions are linear within their own boxes, so little is lost. Up to two million
+        rows are left as they are unless fine enough cells would halve them.
         """
         layout, input_map, d = geometry.layout[:-1], geometry.input_map, self.x.shape[1]
         if len(self) < _POOLING_ROWS or input_map.num_features > MAX_COORDINATES:
@@ -86,10 +88,13 @@ class Rows:
             layout.placements[..., :-1] * (1 << layout.digits)[..., None], axis=1
         )
         counts = np.ones(input_map.num_features)
-        np.maximum.at(counts, layout.columns, _CELLS_PER_BOX * slopes)
-        counts = np.ceil(counts[:d] * min((_MAX_CELLS / counts.prod()) ** (1 / d), 1))
-        if counts.prod() > len(self) / 2:
+        np.maximum.at(counts, layout.columns, slopes)
+        cells = min(_MOST_CELLS_PER_BOX * counts.prod(), _MAX_CELLS, len(self) / 2)
+        if cells < _LEAST_CELLS_PER_BOX * counts.prod() and len(self) <= 2 * _MAX_CELLS:
             return self
+        split = counts[:d] > 1
+        counts = np.where(split, counts[:d] * (cells / counts.prod()) ** (1 / split.sum()), 1)
+        counts = np.maximum(np.floor(counts), 1)
         sizes, strides = self.x.new_tensor(counts), self.x.new_tensor(np.cumprod(counts) / counts)
         parts = (input_map(part) for part in self.x.split(1 << 18))
         located = [

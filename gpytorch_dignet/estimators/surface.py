@@ -15,10 +15,11 @@ from .. import limits
 from ..nets.geometry import Geometry
 from ..primitives.interpolation import gather
 from ..solver.posterior import posterior_draws
-from ..solver.system import System
+from ..solver.system import IterativeSystem, System
 
-#: The errors, in posterior standard deviations, that solves may leave in the mean and in a draw.
-_MEAN_TOLERANCE, _DRAW_TOLERANCE = 0.2, 0.3
+#: The errors, in posterior standard deviations, that solves may leave in a draw, and in the mean:
+#: of small data, of most data, and of nearly noiseless tables, where each digit takes seconds.
+_DRAW_TOLERANCE, _SMALL_TOLERANCE, _MEAN_TOLERANCE, _SLOW_TOLERANCE = 0.3, 0.02, 0.07, 0.2
 #: Data of at most this many rows are cheap, and get more steps, draws and digits.
 SMALL = 4000
 _RULES, _SOBOL_POINTS, _SOBOL_DRAWS = 8, 1 << 12, 48
@@ -50,7 +51,14 @@ class Surface:
             "Lower num_draws, or fit on fewer rows.",
         )
         generator, column = torch.Generator(targets.device).manual_seed(seed), targets.unsqueeze(1)
-        tolerances = _DRAW_TOLERANCE, column, _MEAN_TOLERANCE / (1 if len(targets) > SMALL else 10)
+        tolerance = _SMALL_TOLERANCE if len(targets) <= SMALL else _MEAN_TOLERANCE
+        if (
+            len(targets) > SMALL
+            and isinstance(system, IterativeSystem)
+            and system.preconditioner.is_slow
+        ):
+            tolerance = _SLOW_TOLERANCE
+        tolerances = _DRAW_TOLERANCE, column, tolerance
         blocks, precision, solution = posterior_draws(system, num_draws, generator, *tolerances)
         assert solution is not None
         draws = [block.mul_(num_draws**-0.5) for block in blocks]

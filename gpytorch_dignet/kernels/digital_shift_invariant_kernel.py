@@ -110,7 +110,8 @@ class DigitalShiftInvariantKernel(ResizableKernel):
         if f"{prefix}bounds" in state:
             bounds = state.pop(f"{prefix}bounds")
             self.bounds = bounds.to("cpu", copy=True) if bounds.numel() else None
-        width = state.get(f"{prefix}raw_weights", self.raw_weights).shape[-1]
+        saved: Any = state.get(f"{prefix}raw_weights", self.raw_weights)
+        width = saved.shape[-1]
         if width != self.raw_weights.shape[-1]:
             self.ard_num_dims = width if width > 1 else None
 

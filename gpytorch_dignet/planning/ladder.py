@@ -40,6 +40,8 @@ def _variogram(
     assert planner.targets is not None
     cube = proposals.features(input_map, planner.x[rows].double().numpy(force=True))
     within = proposals.box_variances(cube, planner.targets[rows].numpy(force=True), boxes)
+    if np.isnan(within).all():
+        return np.zeros(len(boxes)), 0.01
     least = np.nanmin([*within, 1]) + 1e-6
     within = np.maximum.accumulate(np.nan_to_num(within + 1e-6, nan=least))
     # Where the finest boxes vary nearly as much as the next, what they hold is noise.
@@ -84,8 +86,9 @@ def plan_ladder(planner: Planner) -> Pilot:
     variances /= variances.sum()
     if planner.targets is not None and varying:
         rows = proposals.training_rows(rng, input_map, planner.x, _PILOT_ROWS)
-        boxes = [placement.deal_digits(lengths, total) for total in rungs]
-        variances, noise = _variogram(planner, input_map, rows, boxes)
+        boxes = [placement.deal_digits(lengths, total) for total in rungs.tolist()]
+        measured, noise = _variogram(planner, input_map, rows, boxes)
+        variances = measured + max(1 - noise - measured.sum(), 0.05) * variances
     copies = np.array([2] * len(rungs) + [1] * len(shapes))
     first = assemble(copies, np.r_[2 * variances, [0.05] * len(shapes)], noise)
     base = first.kernel.base_kernel

@@ -62,8 +62,8 @@ class Layout:
         return len(self.digits)
 
     def __getitem__(self, nets: slice | np.ndarray) -> Layout:
-        arrays = self.columns, self.digits, self.placements, self.gains
-        return Layout(*(array[nets] for array in arrays), self.linear)  # type: ignore[call-arg]
+        per_axis = self.columns[nets], self.digits[nets], self.placements[nets]
+        return Layout(*per_axis, self.gains[nets], self.linear)
 
     def __getstate__(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self)} | {"_groups": {}}

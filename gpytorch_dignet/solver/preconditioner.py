@@ -55,6 +55,11 @@ class Preconditioner:
         self._noise, self._gains = noise, self._gains.clamp_max(_MAX_GAIN)
         self.logdet = self.whitener.logdet + self._gains.log1p().sum()
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether the system is ill-conditioned in many dimensions, where nothing helps much."""
+        return self.order is not None and not self.is_cheap
+
     def low_rank_power(self, values: Tensor, exponent: float = -1) -> Tensor:
         """Multiply by a power of ``I + U diag(gains) U^T``."""
         basis, change = self._basis.to(values), ((1 + self._gains) ** exponent - 1).to(values)

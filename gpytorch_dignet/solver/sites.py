@@ -159,26 +159,25 @@ class Sites:
         covariance = NetCovariance(self._layout, points, self._spectrum)
         return self._marginals(covariance, self._draws.functions(covariance))
 
-    def sharpness(self, copies: Tensor) -> float:
+    def sharpness(self) -> float:
         """The factor on the posterior mean that best predicts each row from the others.
 
-        Gaussian approximations are too unsure of well separated classes. A row that merges
-        several ``copies`` gives up only one of them.
+        Gaussian approximations are too unsure of well separated classes. Leaving out a row that
+        merges many copies overstates the errors, so only Dirichlet sites may get less than one.
         """
-        share = copies.reciprocal().unsqueeze(1)
-        variance = self.variance / (1 - self.variance * self.precision * share).clamp_min(0.2)
-        mean = self.mean - variance * share * (self._weighted - self.precision * self.mean)
+        variance = self.variance / (1 - self.variance * self.precision).clamp_min(0.2)
+        mean = self.mean - variance * (self._weighted - self.precision * self.mean)
         rows = slice(None, None, mean.numel() // _CALIBRATION_VALUES + 1)
         mean, variance, counts = mean[rows].float(), variance[rows].float(), self._counts[rows]
-        unit = float(counts.sum() / copies[rows].sum())
+        unit = float(counts.sum(1).mean())
 
         def loss(log_factor: float) -> float:
             latent = self._offsets + math.exp(log_factor) * mean
             probabilities = self._link.probabilities(latent, variance)
             return 4 * log_factor**2 - float((counts * (probabilities + 1e-6).log()).sum()) / unit
 
-        options = {"xatol": 0.03}
-        return math.exp(scipy.optimize.minimize_scalar(loss, bounds=(-0.7, 1.2), options=options).x)
+        options, bounds = {"xatol": 0.03}, (-0.7 if self._inference == "dirichlet" else 0, 1.2)
+        return math.exp(scipy.optimize.minimize_scalar(loss, bounds=bounds, options=options).x)
 
     def settle_at(self, mean: Tensor) -> None:
         """Take the sites that this posterior mean implies, without damping."""
