@@ -50,8 +50,6 @@ def step(folder: Path, grid: bool) -> Iterator[harness.Record]:
 
 def main() -> None:
     args = harness.parser(__doc__).parse_args()
-    header = "length", "one float32 vector", "16 float32 vectors", "16 float64 vectors"
-    harness.write_table(args.out / "fwht.md", header, list(transforms()))
     ours, theirs = (
         harness.run(args.out, f"step {grid}", step, args.data, grid) for grid in (False, True)
     )
@@ -64,6 +62,9 @@ def main() -> None:
         for a, b in zip(ours, theirs, strict=True)
     ]
     harness.write_table(args.out / "step.md", ("noise", "dignet", "grid KISS-GP", "speed"), rows)
+    # Last, because a new process starts from the peak memory of its parent.
+    header = "length", "one float32 vector", "16 float32 vectors", "16 float64 vectors"
+    harness.write_table(args.out / "fwht.md", header, list(transforms()))
 
 
 if __name__ == "__main__":

@@ -36,51 +36,42 @@ INTEGRALS: dict[Callable, Callable] = {
 }
 
 
+def queries(digits: int, d: int) -> tuple[np.ndarray, int]:
+    """The test points, and how many of them fastgps gets and both methods are scored on."""
+    count = min(max((1 << 23 - digits) // d, 16), QUERIES)
+    return np.random.default_rng(0).random((QUERIES, d)), count
+
+
 def ours(digits: int, d: int) -> Iterator[harness.Record]:
-    x, test_x = (
-        qmcpy.DigitalNetB2(d, seed=7)(1 << digits),
-        np.random.default_rng(0).random((QUERIES, d)),
-    )
-    y = wave(x)
-    DigitalNetGPRegressor().fit(x[:64], y[:64]).predict(
-        test_x, return_std=True
-    )  # loads compiled code
-    start = time.perf_counter()
-    model = DigitalNetGPRegressor(progress=False).fit(x, y)
-    fitted = time.perf_counter()
-    mean, _ = model.predict(test_x, return_std=True)
-    yield {
-        "fit": fitted - start,
-        "predict": time.perf_counter() - fitted,
-        "RMSE": float(np.std(mean - wave(test_x))),
-    }
+    test_x, count = queries(digits, d)
+    for n in (64, 1 << digits):  # the first is a warm-up
+        x = qmcpy.DigitalNetB2(d, seed=7)(n)
+        y, start = wave(x), time.perf_counter()
+        model = DigitalNetGPRegressor(progress=False).fit(x, y)
+        fitted = time.perf_counter()
+        errors = model.predict(test_x, return_std=True)[0] - wave(test_x)
+    seconds = time.perf_counter() - fitted
+    yield {"fit": fitted - start, "predict": seconds, "RMSE": float(errors[:count].std())}
 
 
 def theirs(digits: int, d: int) -> Iterator[harness.Record]:
-    """On large nets, fastgps's time for a few points is scaled up, as it is linear in them."""
+    """On large nets, the time for a few points is scaled up, as it is linear in them."""
     import fastgps
 
     torch.set_default_dtype(torch.float64)
-    test_x = torch.tensor(np.random.default_rng(0).random((QUERIES, d)))
-    model = fastgps.FastGPDigitalNetB2(
-        qmcpy.KernelDigShiftInvar(d, torchify=True), qmcpy.DigitalNetB2(d, seed=7)
-    )
-    y = torch.tensor(wave(model.get_x_next(1 << digits).numpy()))
-    start = time.perf_counter()
-    model.add_y_next(y)
-    model.fit(verbose=0)
-    fitted = time.perf_counter()
-    count = min(max((1 << 23 - digits) // d, 8), QUERIES)
-    for part in test_x[:count].split(max(count // 8, 1)):
-        model.post_mean(part), model.post_var(part)
+    test_x, count = queries(digits, d)
+    for n in (64, 1 << digits):
+        kernel, net = qmcpy.KernelDigShiftInvar(d, torchify=True), qmcpy.DigitalNetB2(d, seed=7)
+        model = fastgps.FastGPDigitalNetB2(kernel, net)
+        y, start = torch.tensor(wave(model.get_x_next(n).numpy())), time.perf_counter()
+        model.add_y_next(y)
+        model.fit(verbose=0)
+        fitted = time.perf_counter()
+        parts = torch.tensor(test_x[:count]).split(count // 4)
+        means = [(model.post_mean(part), model.post_var(part))[0] for part in parts]
     seconds = (time.perf_counter() - fitted) * QUERIES / count
-    sample = test_x[: max(count, 32)]
-    mean = torch.cat([model.post_mean(part) for part in sample.split(max(count // 8, 1))]).numpy()
-    yield {
-        "fit": fitted - start,
-        "predict": seconds,
-        "RMSE": float(np.std(mean - wave(sample.numpy()))),
-    }
+    errors = torch.cat(means).numpy() - wave(test_x[:count])
+    yield {"fit": fitted - start, "predict": seconds, "RMSE": float(errors.std())}
 
 
 def coverage() -> Iterator[harness.Record]:

@@ -123,7 +123,8 @@ def svgp(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, steps: Sequence[int])
     def probabilities(chunk: torch.Tensor) -> torch.Tensor:
         latent = model(chunk)
         if classes > 2:
-            return latent.to_data_independent_dist().sample((256,)).softmax(-1).mean(0)
+            samples = torch.distributions.Normal(latent.mean, latent.stddev).sample((256,))
+            return samples.softmax(-1).mean(0)
         positive = likelihood(latent).probs
         return torch.stack([1 - positive, positive], dim=1)
 

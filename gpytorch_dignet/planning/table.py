@@ -119,7 +119,7 @@ def plan_table(planner: Planner) -> Pilot:
         pilot.kernel.base_kernel.weights = 1.0
         return pilot
 
-    digits -= planner.targets.shape[1] > 8  # each output keeps its own draws
+    digits -= planner.targets.shape[1] > 2  # each output keeps its own draws
     held = min(n // 4, HELD_OUT_ROWS) if n >= 200 and planner.linear and d > 1 else 0
     families = [_family(planner, input_map, np.ones(d, bool), held, digits)]
     if not held:
