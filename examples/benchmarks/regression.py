@@ -64,7 +64,7 @@ def methods(name: str) -> dict[str, tuple]:
         found["grid KISS-GP"] = peers.grid_kiss, [5]
         found["GPBoost"] = peers.gpboost, 0.5 if name == RAW_UNITS else 1.5
     if name in ("protein", RAW_UNITS):
-        found["dignet, Adam loop"] = adam_loop, [20]
+        found["dignet, Adam loop"] = adam_loop, [20] if name == "protein" else [40, 100]
     return found
 
 
