@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 from sklearn.utils import check_array
+
+from .estimators.columns import to_numpy
 
 
 def _matrix(values: Any, name: str) -> np.ndarray:
-    values = values.numpy(force=True) if isinstance(values, torch.Tensor) else values
-    return check_array(values, dtype=np.float64, input_name=name)
+    return check_array(to_numpy(values), dtype=np.float64, input_name=name)
 
 
 def expected_loss(probabilities: Any, loss: Any = None) -> np.ndarray:

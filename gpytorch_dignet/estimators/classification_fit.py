@@ -18,7 +18,7 @@ from ..solver.covariance import NetCovariance
 from ..solver.laplace import MAX_PRIOR_VARIANCE, Laplace
 from ..solver.sites import Sites, prior_offsets
 from ..solver.training import optimise
-from .regression_fit import stages
+from .regression_fit import DENSE_SIZE, stages
 from .rows import Rows
 from .surface import Surface
 
@@ -42,7 +42,6 @@ class ClassificationFit:
     seed: int
     num_steps: int = 0
     extra: float = 1.0
-    sharpness: float = 1.0
     _last: Sites | None = None
 
     @classmethod
@@ -125,15 +124,15 @@ class ClassificationFit:
             )
         if self.inference == "laplace":
             prior_mean = self.offsets.expand(len(rows), -1)
-            laplace = Laplace(covariance, self.link, _counts(rows), prior_mean, max_dense_size=400)
+            laplace = Laplace(covariance, self.link, _counts(rows), prior_mean, DENSE_SIZE)
             sites.settle_at(laplace.mode - prior_mean)
-        self.sharpness = sites.sharpness()
+        sharpness = sites.sharpness()
         self._last = None
         count, surfaces = num_draws or (47 if len(self.offsets) <= 2 else 15), []
         for latent, offset in enumerate(self.offsets.tolist()):
             system, _, targets = sites.regression(covariance, latent)
             surfaces.append(Surface.condition(geometry, system, targets, count, self.seed)[0])
             surfaces[-1].offset = offset
-            surfaces[-1].mean *= self.sharpness
+            surfaces[-1].mean *= sharpness
             report()
         return surfaces

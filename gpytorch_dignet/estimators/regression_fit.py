@@ -26,7 +26,8 @@ from .surface import SMALL, Surface
 
 #: Rows, most steps and step size. The first stage moves far, and the last adjusts to more rows.
 STAGES = ((16_000, 6, 0.45), (120_000, 3, 0.25))
-_DENSE_SIZE = 400
+#: Systems of up to this many rows are solved with a Cholesky factor.
+DENSE_SIZE = 400
 _CURVATURE_SHARE = 0.02
 
 
@@ -146,7 +147,7 @@ class RegressionFit:
         covariance = NetCovariance(
             geometry.layout, geometry.input_map(pooled.x), self.kernel.spectrum()
         )
-        system = build_system(covariance, noise, _DENSE_SIZE, preconditioner)
+        system = build_system(covariance, noise, DENSE_SIZE, preconditioner)
         count = num_draws or (127 if len(rows) <= SMALL else 31)
         surface, residuals = Surface.condition(geometry, system, targets, count, seed)
         if calibrate and not known.any():

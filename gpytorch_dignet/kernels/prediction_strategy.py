@@ -53,18 +53,21 @@ class DesignPredictionStrategy(RebuildingStrategy):
     def _train_covariance(self) -> LinearOperator:
         return self.lik_train_train_covar.evaluate_kernel().detach()
 
+    @cached_property
+    def _weights(self) -> Tensor:
+        residual = (self.train_labels - self.train_prior_dist.loc).detach().double()
+        return self._train_covariance.solve(residual.unsqueeze(-1))
+
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
         train = self._train_covariance
         if not isinstance(train, DesignLinearOperator):
             return super().exact_prediction(test_mean, test_test_covar, test_train_covar)
-        residual = (self.train_labels - self.train_prior_dist.loc).detach().double().unsqueeze(-1)
-        weights = train.solve(residual)
         covariance = DesignPosteriorLinearOperator(
             test_test_covar.detach(), test_train_covar.detach(), train
         )
-        shift = torch.cat([block.double() @ weights for block in covariance.blocks()], dim=-2)
+        shift = torch.cat([block.double() @ self._weights for block in covariance.blocks()], dim=-2)
         return test_mean + shift.squeeze(-1).to(test_mean), covariance
 
 
