@@ -53,7 +53,7 @@ def minibatch(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, steps: list[int]
 
 
 def methods(name: str) -> dict[str, tuple]:
-    steps = [100, 400, 1000] if name in BINARY else [75]
+    steps = [100, 400, 1600 if name == "electricity" else 1000] if name in BINARY else [75]
     found: dict[str, tuple] = {"SVGP": (peers.svgp, steps), "LightGBM": (peers.lightgbm,)}
     if name in BINARY[:3]:
         found["dignet, Laplace"] = classifier, "laplace", 0

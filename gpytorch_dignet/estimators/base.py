@@ -19,11 +19,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..nets.construction import as_bounds
-from . import storage
+from ..solver.ranks import Ranks
+from . import storage, training_set
 from .columns import Table, read_table
+from .data import Data, Source, unloaded
 from .design_surface import DesignSurface
 from .encoder import Encoder
+from .rows import Rows
 from .surface import Surface
+from .training_set import TrainingSet
 
 _CHUNK = 1 << 16
 
@@ -36,6 +40,7 @@ class DigitalNetEstimator(BaseEstimator):
         "layout": [StrOptions({"auto", "coordinates", "table"})],
         "num_draws": [Interval(Integral, 2, 4096, closed="both"), None],
         "device": [str, torch.device],
+        "distributed": ["boolean"],
         "progress": ["boolean"],
         "random_state": ["random_state"],
     }
@@ -45,10 +50,12 @@ class DigitalNetEstimator(BaseEstimator):
     layout: str
     num_draws: int | None
     device: str | torch.device
+    distributed: bool
     progress: bool
     random_state: Any
     encoder_: Encoder
     surfaces_: list[Any]
+    _set: TrainingSet
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -75,19 +82,67 @@ class DigitalNetEstimator(BaseEstimator):
             delay=5,
             mininterval=1,
             leave=False,
-            disable=not self.progress,
+            disable=not self.progress or self._ranks.own > 0,
         )
         with bar, torch.inference_mode(False), torch.no_grad():
             work(draft, bar.update)
         self.__dict__ = draft.__dict__
         return self
 
+    @property
+    def _ranks(self) -> Ranks:
+        return Ranks(self.distributed)
+
     def _seed(self) -> int:
-        return int(check_random_state(self.random_state).randint(1 << 31))
+        rng = check_random_state(self.random_state)
+        return self._ranks.first(lambda: int(rng.randint(1 << 31)))
+
+    def _read_data(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Data:
+        raise NotImplementedError
+
+    def _prepare(self, data: Data) -> Data:
+        """Convert a slice of the data to float64 targets (n, T), weights and known noise."""
+        raise NotImplementedError
+
+    def _source(self, X: Any, y: Any, sample_weight: Any, noise: Any = None) -> Source:
+        found: list[Data | None] = []
+
+        def read() -> None:
+            x, *rest = unloaded(X, y, sample_weight)
+            empty = self.distributed and not len(x)
+            found.append(None if empty else self._read_data(x, *rest, noise))
+
+        self._ranks.each(read)
+        return Source(found[0], self._ranks)
+
+    def _fit_encoder(self, sample: Data, rescale: bool) -> None:
+        centred = sample.y - np.average(sample.y, axis=0, weights=sample.weights)
+        spread = np.average(centred**2, axis=0, weights=sample.weights) ** 0.5
+        targets = centred / np.where(rescale & (spread > 0), spread, 1)
+        self.encoder_ = self._ranks.first(
+            lambda: Encoder.fit(sample.table.with_text_parsed(), targets, sample.weights)
+        )
+
+    def _encode(self, data: Data) -> Rows:
+        data = self._prepare(data)
+        x = self.encoder_(self.encoder_.align(data.table, type(self).__name__))
+        return Rows.single(x, *map(torch.tensor, (data.y, data.weights, data.known)))
+
+    def _absorb(
+        self, old: TrainingSet | None, source: Source, sample: Data, seed: int, whole: bool = False
+    ) -> None:
+        """Add the source's rows to the ``old`` ones. All are kept if few, or if ``whole``."""
+        rows = self._encode(sample)
+        old = old or TrainingSet(rows[np.arange(0)])
+        if whole or old.num_rows + source.num_rows <= training_set.SAMPLE_ROWS:
+            self._set = old.with_all(rows)
+            return
+        chunks, options = map(self._encode, source.chunks()), (self._encoded_bounds(), self.layout)
+        self._set = old.with_sampled(rows, source.num_rows, chunks, *options, seed, self._ranks)
 
     def _require_rows(self) -> None:
         check_is_fitted(self)
-        if not hasattr(self, "_rows"):
+        if not hasattr(self, "_set"):
             raise ValueError("A loaded estimator has no training rows. Fit it on all the rows.")
 
     def _encoded_bounds(self) -> np.ndarray | None:
@@ -107,6 +162,7 @@ class DigitalNetEstimator(BaseEstimator):
         """Write the fitted estimator to one file, atomically. It holds no training rows."""
         check_is_fitted(self)
         parameters = self.get_params() | {"device": "cpu"}
+        del parameters["distributed"]
         if not isinstance(self.random_state, Integral):
             parameters["random_state"] = None
         header = {

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,12 +11,12 @@ from sklearn.utils._param_validation import StrOptions
 from torch import Tensor
 
 from ..likelihoods.links import Link, get_link
+from . import training_set
 from .base import DigitalNetEstimator
 from .classification_fit import ClassificationFit
 from .columns import read_table
-from .encoder import Encoder
-from .labels import Classifier, read_labels, read_weights
-from .rows import Rows
+from .data import Data
+from .labels import Classifier, read_labels, read_weights, tally
 
 
 class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
@@ -30,7 +30,7 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         link: ``"logistic"``, ``"probit"`` or ``"softmax"``. By default the first for two classes,
             and the last for more and for Dirichlet inference.
         class_weight: a dictionary from labels to weights, or ``"balanced"``.
-        bounds, layout, device, progress, random_state: as for the regressor.
+        bounds, layout, device, distributed, progress, random_state: as for the regressor.
         num_draws: the draws behind each latent variance: 47 for two classes, and 15 for more.
 
     >>> x = np.linspace(-1, 1, 40)[:, None]
@@ -58,75 +58,86 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         layout: str = "auto",
         num_draws: int | None = None,
         device: str | torch.device = "cpu",
+        distributed: bool = False,
         progress: bool = True,
         random_state: Any = 0,
     ) -> None:
         self.inference, self.link, self.class_weight = inference, link, class_weight
         self.bounds, self.layout, self.num_draws = bounds, layout, num_draws
-        self.device, self.progress, self.random_state = device, progress, random_state
+        self.device, self.distributed = device, distributed
+        self.progress, self.random_state = progress, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to rows ``X`` and labels ``y``. A row of weight w counts as w rows."""
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to rows and labels, or to a ``DataLoader``. A row of weight w counts as w rows."""
         return self._commit(lambda draft, report: draft._fit(X, y, sample_weight, report))
 
     @property
     def _link(self) -> Link:
         return get_link(self.link_, len(self._order))
 
-    def _fit(self, data: Any, y: Any, sample_weight: Any, report: Callable[[], object]) -> None:
-        table = read_table(data, self).with_text_parsed()
-        counts = self._count(table.columns[0], y, sample_weight)
-        table, counts = table[counts.any(1)], counts[counts.any(1)]
-        weights, totals = counts.sum(1), counts.sum(0)
-        shares = counts / weights[:, None]
-        self.encoder_ = Encoder.fit(table, shares - totals / totals.sum(), weights)
-        rows = Rows.single(self.encoder_(table), *map(torch.tensor, (shares, weights))).merged()
-        # Classes are numbered by where they lie, so that their spelling changes nothing.
-        present = np.flatnonzero(totals)
-        places = (rows.weights * torch.arange(len(rows)).sqrt() @ rows.targets).numpy()[present]
-        self._order = present[np.argsort(places / totals[present], kind="stable")]
-        rows.targets, rows.squares = rows.targets[:, self._order], rows.squares[:, :0]
+    def _read_data(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Data:
+        table, labels = read_table(X, self), read_labels(y, self)
+        check_consistent_length(table.columns[0], labels)
+        return Data(table, labels, read_weights(sample_weight, labels), np.empty((len(labels), 0)))
+
+    def _prepare(self, data: Data) -> Data:
+        counts = self._count(data.y, data.weights)[:, self._order]
+        data, counts = data[counts.any(1)], counts[counts.any(1)]
+        return Data(data.table, counts / counts.sum(1, keepdims=True), counts.sum(1), data.known)
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, report: Callable[[], object], classes: Any = None
+    ) -> None:
         if self.inference == "dirichlet" and self.link not in (None, "softmax"):
             raise ValueError(f"Dirichlet inference has the softmax link, not {self.link!r}.")
-        binary = len(present) == 2 and self.inference != "dirichlet"
+        source, seed = self._source(X, y, sample_weight), self._seed()
+        tallies = self._ranks.each(lambda: [tally(p.y, p.weights) for p in source.slices()])
+        totals = self._set_classes(*map(np.concatenate, zip(*chain(*tallies), strict=True)))
+        if classes is not None and len(missing := np.setdiff1d(classes, self.classes_)):
+            raise ValueError(f"The first call needs rows of every class, but lacks {missing}.")
+        sample, self._order = source.sample(training_set.SAMPLE_ROWS, seed), np.flatnonzero(totals)
+        self._fit_encoder(self._prepare(sample), rescale=False)
+        # Classes are numbered by where they lie, so that their spelling changes nothing.
+        rows = self._encode(sample).merged()
+        counts = rows.weights.unsqueeze(1) * rows.targets
+        places = torch.arange(len(rows)).sqrt().double() @ counts / counts.sum(0)
+        self._order = self._order[np.argsort(places.numpy(), kind="stable")]
+        binary = len(self._order) == 2 and self.inference != "dirichlet"
         self.link_ = self.link or ("logistic" if binary else "softmax")
-        self._rows = rows
-        self._train(report)
+        self._absorb(None, source, sample, seed)
+        self._train(seed, report)
 
-    def _train(self, report: Callable[[], object]) -> None:
-        on_device = self._rows.to(self.device)
-        options = self._encoded_bounds(), self.layout, self._seed(), report
-        self._model = ClassificationFit.train(on_device, self._link, self.inference, *options)
-        self.surfaces_ = self._model.condition(on_device, self.num_draws, report)
+    def _train(self, seed: int, report: Callable[[], object]) -> None:
+        model = self._link, self.inference, self._encoded_bounds(), self.layout, self.num_draws
+        self._model, self.surfaces_ = ClassificationFit.fit(
+            self._set, *model, seed, self.device, self._ranks, report
+        )
         self.n_iter_ = self._model.num_steps
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any = None, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
         """Add rows of known classes, keeping the hyperparameters if the nets cover the rows.
 
         The first call is a full fit, and must hold all of ``classes``.
         """
         if not hasattr(self, "surfaces_"):
-            if classes is not None and len(missing := np.setdiff1d(classes, read_labels(y, self))):
-                raise ValueError(f"The first call needs rows of every class, but lacks {missing}.")
-            return self.fit(X, y, sample_weight)
+            return self._commit(lambda new, report: new._fit(X, y, sample_weight, report, classes))
         self._require_rows()
         return self._commit(lambda draft, report: draft._add(X, y, sample_weight, report))
 
-    def _add(self, data: Any, y: Any, sample_weight: Any, report: Callable[[], object]) -> None:
-        x, labels = self.encoder_(self._read(data)), read_labels(y, self)
-        check_consistent_length(x, labels)
-        shares = (labels[:, None] == self.classes_[self._order]).astype(float)
-        if not shares.any(1).all():
-            raise ValueError(f"The classes {np.unique(labels[~shares.any(1)])} are new. Fit again.")
-        weights = read_weights(sample_weight, labels) * (shares @ self._class_weights[self._order])
-        added = Rows.single(x, *map(torch.tensor, (shares, weights)))[weights > 0]
-        added.squares = added.squares[:, :0]
-        self._rows, self._model = (self._rows + added).merged(), copy.copy(self._model)
-        if self._rows.mostly_within(self._model.kernel.geometry):
-            rows = self._rows.to(self.device)
-            self.surfaces_ = self._model.condition(rows, self.num_draws, report)
+    def _add(self, X: Any, y: Any, sample_weight: Any, report: Callable[[], object]) -> None:
+        source, seed = self._source(X, y, sample_weight), self._seed()
+        sample = source.sample(training_set.SAMPLE_ROWS, seed)
+        unfitted = np.delete(self._count(sample.y, sample.weights), self._order, axis=1).any(1)
+        if unfitted.any():
+            raise ValueError(f"The classes {np.unique(sample.y[unfitted])} are new. Fit again.")
+        self._absorb(self._set, source, sample, seed)
+        if self._set.sample.mostly_within(self._model.kernel.geometry):
+            arguments = [*self.surfaces_], self.num_draws, self._ranks, report
+            self.surfaces_ = self._model.condition(self._set, *arguments)
         else:
-            self._train(report)
+            self._train(seed, report)
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         points = self.surfaces_[0].locate(x)

@@ -54,6 +54,22 @@ class Table:
             "column to one type, with NaN or None for missing values."
         )
 
+    def aligned(self, names: list[str] | None, kinds: list[str], owner: str) -> Table:
+        """Match the columns to those that ``owner`` has, by name where both have names."""
+        order = list(range(len(self.columns)))
+        if names and self.names:
+            if missing := [name for name in names if name not in self.names]:
+                raise ValueError(f"X lacks the columns {missing}, which {owner} was fitted on.")
+            order = [self.names.index(name) for name in names]
+        elif len(order) != len(kinds):
+            raise ValueError(
+                f"X has {len(order)} features, but {owner} is expecting {len(kinds)} "
+                "features as input."
+            )
+        return Table(
+            [self.column_as(*pair) for pair in zip(order, kinds, strict=True)], kinds, names
+        )
+
     def with_text_parsed(self) -> Table:
         """Text with many values that are nearly all numbers or times holds those, not categories.
 

@@ -26,9 +26,9 @@ from ..primitives.hadamard import fwht
 from .rows import Rows
 
 
-def recognise(rows: Rows, known: Tensor | None, bounds: Tensor) -> Design | None:
+def recognise(rows: Rows, bounds: Tensor) -> Design | None:
     """Equal noise on a net within the bounds (2, d) makes everything diagonal."""
-    if (rows.weights != rows.weights[0]).any() or (known is not None and (known != known[0]).any()):
+    if (rows.weights != rows.weights[0]).any() or (rows.known != rows.known[0]).any():
         return None
     return find_design(to_unit_cube(rows.x, *bounds)) if not len(rows) & (len(rows) - 1) else None
 

@@ -50,19 +50,7 @@ class Encoder:
         return encoder
 
     def align(self, table: Table, owner: str) -> Table:
-        """Match a table's columns to those of training, by name where both have names."""
-        order = list(range(len(table.columns)))
-        if self.names and table.names:
-            if missing := [name for name in self.names if name not in table.names]:
-                raise ValueError(f"X lacks the columns {missing}, which {owner} was fitted on.")
-            order = [table.names.index(name) for name in self.names]
-        elif len(order) != len(self.kinds):
-            raise ValueError(
-                f"X has {len(order)} features, but {owner} is expecting {len(self.kinds)} "
-                "features as input."
-            )
-        columns = [table.column_as(j, kind) for j, kind in zip(order, self.kinds, strict=True)]
-        return Table(columns, self.kinds, self.names)
+        return table.aligned(self.names, self.kinds, owner)
 
     def _encode(self, table: Table) -> list[np.ndarray]:
         encoded: list[np.ndarray] = []

@@ -6,22 +6,20 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import ClassifierMixin
-from sklearn.utils import check_array, check_consistent_length, column_or_1d
+from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight
 
 from .. import limits
 from .columns import to_numpy
+from .data import CHUNK_ROWS
 
 
 def read_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray:
-    weights = _check_sample_weight(
-        to_numpy(sample_weight), y, dtype=np.float64, ensure_non_negative=True
-    )
-    if not weights.any():
-        raise ValueError("Sample weights are all zero, so there is nothing to fit.")
-    return np.where(weights > 1e-15 * weights.max(), weights, 0)  # the rest are lost in rounding
+    if sample_weight is None:
+        return np.broadcast_to(1.0, len(y))
+    return _check_sample_weight(to_numpy(sample_weight), y, ensure_non_negative=True)
 
 
 def read_labels(y: Any, owner: object) -> np.ndarray:
@@ -34,31 +32,41 @@ def read_labels(y: Any, owner: object) -> np.ndarray:
     )
     if labels.dtype == object and not isinstance(labels[0], str):
         labels = np.array(labels.tolist())
-    check_classification_targets(labels)
+    for part in np.array_split(labels, len(labels) // CHUNK_ROWS + 1):
+        check_classification_targets(part)
     return labels
+
+
+def tally(labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The classes, and the weight of each."""
+    classes, codes = np.unique(labels, return_inverse=True)
+    if len(classes) > limits.MAX_CLASSES:
+        raise ValueError(f"y has {len(classes)} classes, and the limit is {limits.MAX_CLASSES}.")
+    return classes, np.bincount(codes, weights)
 
 
 class Classifier(ClassifierMixin):
     class_weight: Any
 
-    def _count(self, rows: Any, y: Any, sample_weight: Any) -> np.ndarray:
-        """Set ``classes_``, and return each row's weight in the column of its class, (n, C)."""
-        labels = read_labels(y, self)
-        check_consistent_length(rows, labels)
-        weights = read_weights(sample_weight, labels)
-        self.classes_, codes = np.unique(labels, return_inverse=True)
-        if len(self.classes_) > limits.MAX_CLASSES:
-            raise ValueError(
-                f"y has {len(self.classes_)} classes, and the limit is {limits.MAX_CLASSES}."
-            )
+    def _set_classes(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Set ``classes_`` and their weights, and return the total weight of each."""
+        self.classes_, totals = tally(labels, weights)
         by_class = compute_class_weight(
-            self.class_weight, classes=self.classes_, y=labels, sample_weight=weights
+            self.class_weight, classes=self.classes_, y=self.classes_, sample_weight=totals
         )
         self._class_weights = np.nan_to_num(by_class, posinf=0)
-        counts = np.eye(len(self.classes_))[codes] * (weights * self._class_weights[codes])[:, None]
-        if np.count_nonzero(counts.any(0)) < 2:
+        if np.count_nonzero(totals * self._class_weights) < 2:
             raise ValueError("Classification needs at least two classes, but y has only one class.")
-        return counts
+        return totals * self._class_weights
+
+    def _count(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each row's weight in the column of its class, (n, C)."""
+        members = labels[:, None] == self.classes_
+        if not members.any(1).all():
+            raise ValueError(
+                f"The classes {np.unique(labels[~members.any(1)])} are new. Fit again."
+            )
+        return members * self._class_weights * weights[:, None]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         raise NotImplementedError

@@ -13,7 +13,7 @@ import torch
 from scipy.spatial.distance import cdist
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
@@ -21,7 +21,7 @@ from .. import limits
 from ..likelihoods.links import get_link
 from ..solver.newton import newton
 from .columns import to_numpy
-from .labels import Classifier
+from .labels import Classifier, read_labels, read_weights
 
 
 def _whitening(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,11 @@ class _LinearClassifier(Classifier, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         draft = copy.copy(self)  # a failed fit leaves this one as it was
         x = draft._features(X, reset=True)
-        draft._fit(x, torch.tensor(draft._count(x, y, sample_weight)))
+        labels = read_labels(y, self)
+        check_consistent_length(x, labels)
+        weights = read_weights(sample_weight, labels)
+        draft._set_classes(labels, weights)
+        draft._fit(x, torch.tensor(draft._count(labels, weights)))
         self.__dict__ = draft.__dict__
         return self
 

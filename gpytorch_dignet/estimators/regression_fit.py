@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import gpytorch
 import numpy as np
 import scipy.stats
+import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
+from .. import limits
 from ..kernels.interpolation_kernel import DigitalNetInterpolationKernel
 from ..models.exact import DigitalNetGP
 from ..planning.pilot import Pilot, trainable
 from ..planning.proposals import training_rows
+from ..solver import weight_space
 from ..solver.covariance import NetCovariance
 from ..solver.preconditioner import Preconditioner
+from ..solver.ranks import Ranks
 from ..solver.system import build_system
 from ..solver.training import Regression, optimise
+from ..solver.weight_space import Batch, WeightSpace
 from .rows import Rows
+from .shards import Shards
 from .surface import SMALL, Surface
+from .training_set import TrainingSet
 
 #: Rows, most steps and step size. The first stage moves far, and the last adjusts to more rows.
 STAGES = ((16_000, 6, 0.45), (120_000, 3, 0.25))
 #: Systems of up to this many rows are solved with a Cholesky factor.
 DENSE_SIZE = 400
-_CURVATURE_SHARE = 0.02
+#: Of very many rows, the residuals at about this many set the noise.
+_CHECKED_ROWS = 50_000
 
 
 def stages(pilot: Pilot, x: Tensor, seed: int) -> list[tuple[np.ndarray, int, float]]:
@@ -49,7 +59,7 @@ def _replicate_freedom(rows: Rows) -> float:
     return float((rows.counts - 1)[rows.squares[:, 0] > 0].sum())
 
 
-def _calibration(residuals: Tensor, num_draws: int) -> float:
+def _calibration(residuals: Tensor, num_draws: float = math.inf) -> float:
     """The least change of all standard deviations that gives leave-one-out coverage near 95%.
 
     Under a wrong noise model, such as heavy tails, the likelihood's optimum does not have it.
@@ -59,39 +69,93 @@ def _calibration(residuals: Tensor, num_draws: int) -> float:
     if slack >= 0.05:
         return 1.0
     low, high = np.quantile(residuals.abs().numpy(force=True), [0.95 - slack, 0.95 + slack])
-    critical = scipy.stats.t.ppf(0.975, num_draws)  # the residuals' scales come from the draws
+    critical = scipy.stats.t.ppf(0.975, num_draws)  # if draws gave the residuals' scales
     return float(np.clip(np.clip(1, low / critical, high / critical), 0.5, 2))
+
+
+@dataclass
+class Output:
+    """One target of a training set, on a device."""
+
+    whole: TrainingSet
+    number: int
+    device: str | torch.device
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self.whole.rows.target(self.number).to(self.device)
+
+    def all_rows(self) -> Rows:
+        if (shards := self.whole.shards) is None:
+            return self.rows
+        if shards.ranks.distributed:
+            raise ValueError("An ExactGP needs every row, but these are spread over ranks.")
+        size = 16 * shards.num_rows * (self.rows.x.shape[1] + 5)
+        limits.require_memory(size, "An ExactGP on every row", "Predict with the estimator.")
+        return Rows.join([rows.target(self.number) for _, rows in shards.batches(self.device)])
 
 
 @dataclass
 class RegressionFit:
     """Hyperparameters for one target, which the kernel sees as ``(y - offset) / scale``.
 
-    A row has the noise variance ``known + level / weight`` in those units.
+    A row has the noise variance ``known + level / weight`` in those units. ``freedom`` is the
+    number of parameters that the last stage of training determined.
     """
 
     kernel: DigitalNetInterpolationKernel
     level: float
     offset: float
     scale: float
-    num_steps: int = 0
+    num_steps: int
+    freedom: float
 
     @classmethod
-    def train(
+    def fit(
+        cls,
+        output: Output,
+        bounds: Any,
+        layout: str,
+        num_draws: int | None,
+        seed: int,
+        ranks: Ranks,
+        report: Callable[[], object],
+    ) -> tuple[RegressionFit, Surface]:
+        """Train, condition on all rows, and calibrate."""
+
+        def train() -> tuple[RegressionFit, Preconditioner | None]:
+            options = output.whole.plan_options(bounds, layout)
+            return cls._train(output.rows, output.whole.num_planned, *options, seed, report)
+
+        def in_memory() -> tuple[RegressionFit, Surface, float]:
+            fit, preconditioner = train()
+            return fit, *fit._in_memory(output.rows, num_draws, seed, report, preconditioner)
+
+        if output.whole.shards:
+            fit = ranks.first(lambda: train()[0])
+            surface = fit.refit(output, num_draws, seed, ranks, report)
+            factor = fit._calibration_on(output.rows, surface)
+        else:
+            fit, surface, factor = ranks.first(in_memory)
+        if not output.rows.known.any():
+            fit.kernel.net_weights *= factor**2
+            fit.level *= factor**2
+            surface.draws = [block.mul_(factor) for block in surface.draws]
+        return fit, surface
+
+    @classmethod
+    def _train(
         cls,
         rows: Rows,
-        known: Tensor,
+        num_rows: int,
         bounds: Any,
         layout: str,
         seed: int,
         report: Callable[[], object],
     ) -> tuple[RegressionFit, Preconditioner | None]:
-        """Fit to rows with one target. Also returns a preconditioner, if one covers all rows."""
-        unit = rows.typical_weight
-        trust = (rows.weights / unit / (1 + known / known.median().clamp_min(1e-300))).clamp_min(
-            1e-4
-        )
-        trust = trust * (2 if known.median() > 0 else 1)  # so that the typical row has 1
+        """Also returns a preconditioner, if one covers all the rows."""
+        unit, known = rows.typical_weight, rows.known[:, 0]
+        trust = (rows.trusted_weights() / unit).clamp_min(1e-4)
         shares = trust.clamp_max(1) / trust.clamp_max(1).sum()
         offset = float(rows.targets[0, 0] + shares @ (rows.targets[:, 0] - rows.targets[0, 0]))
         within = rows.squares.sum() / rows.weights.sum() + known.median()
@@ -99,7 +163,8 @@ class RegressionFit:
         scale = spread or abs(offset) or 1.0
         targets = ((rows.targets - offset) / scale).float()
         plan = DigitalNetInterpolationKernel.plan
-        pilot = plan(rows.x, targets if spread else None, bounds, layout, "linear", seed, trust)
+        guide = targets if spread else None
+        pilot = plan(rows.x, guide, bounds, layout, "linear", seed, trust, num_rows)
         kernel, geometry, level = pilot.kernel, pilot.kernel.geometry, pilot.noise
         if known.any():
             level = max(level - float(known.median()) / scale**2, level / 10)
@@ -121,50 +186,101 @@ class RegressionFit:
             total += optimise(objective, kernel.spectrum, trainable(kernel), rate, most, report)
             level = objective.level.item()
             preconditioner = objective.preconditioner if len(chosen) == len(rows) else None
-        return cls(kernel, level * unit, offset, scale, total), preconditioner
+        freedom = float(objective.degrees_of_freedom(kernel.spectrum().detach()).sum())
+        return cls(kernel, level * unit, offset, scale, total, freedom), preconditioner
 
-    def _standardised(self, rows: Rows, known: Tensor) -> tuple[Tensor, Tensor]:
-        noise = known / self.scale**2 + self.level / rows.weights
+    def _standardised(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        noise = rows.known[:, 0] / self.scale**2 + self.level / rows.weights
         return (rows.targets[:, 0] - self.offset) / self.scale, noise
 
-    def condition(
+    def _prior(self, rows: Rows) -> NetCovariance:
+        geometry = self.kernel.geometry
+        return NetCovariance(geometry.layout, geometry.input_map(rows.x), self.kernel.spectrum())
+
+    def _in_memory(
         self,
         rows: Rows,
-        known: Tensor,
         num_draws: int | None,
         seed: int,
+        report: Callable[[], object],
         preconditioner: Preconditioner | None = None,
-        calibrate: bool = False,
-    ) -> Surface:
-        geometry, (targets, noise) = self.kernel.geometry, self._standardised(rows, known)
-        pooled = Rows.single(rows.x, targets.unsqueeze(1), 1 / noise).pooled(geometry)
-        if len(pooled) < len(rows):
-            # A centroid misses the curvature in its cell, by a small share of the signal there.
-            freedom = pooled.counts - 1
-            signal = (pooled.squares[:, 0] - freedom - 3 * (2 * freedom).sqrt()).relu()
-            targets, noise = pooled.targets[:, 0], (1 + _CURVATURE_SHARE * signal) / pooled.weights
-            preconditioner, calibrate = None, False
-        covariance = NetCovariance(
-            geometry.layout, geometry.input_map(pooled.x), self.kernel.spectrum()
-        )
-        system = build_system(covariance, noise, DENSE_SIZE, preconditioner)
+    ) -> tuple[Surface, float]:
+        """Also returns the factor on standard deviations that would calibrate them."""
+        if weight_space.suits(len(rows), self.freedom):
+            surface = self._in_passes(Shards.of(rows), 0, rows, 1, num_draws, seed, report)
+            return surface, self._calibration_on(rows, surface)
+        (targets, noise), geometry = self._standardised(rows), self.kernel.geometry
         count = num_draws or (127 if len(rows) <= SMALL else 31)
+        system = build_system(self._prior(rows), noise, DENSE_SIZE, preconditioner)
         surface, residuals = Surface.condition(geometry, system, targets, count, seed)
-        if calibrate and not known.any():
-            factor = _calibration(residuals, count)
-            self.kernel.net_weights *= factor**2
-            self.level *= factor**2
-            surface.draws = [block.mul_(factor) for block in surface.draws]
-        surface.offset, surface.scale = self.offset, self.scale
-        return surface
+        return replace(surface, offset=self.offset, scale=self.scale), _calibration(
+            residuals, count
+        )
 
-    def noise_variance(self, rows: Rows, known: Tensor) -> float:
+    def _in_passes(
+        self,
+        shards: Shards,
+        target: int,
+        sample: Rows,
+        multiplicity: float,
+        num_draws: int | None,
+        seed: int,
+        report: Callable[[], object],
+    ) -> Surface:
+        geometry = self.kernel.geometry
+
+        def batches() -> Iterator[Batch]:
+            for first, rows in shards.batches(sample.x.device):
+                targets, noise = self._standardised(rows.target(target))
+                points = geometry.input_map(rows.x)
+                yield Batch(first, points, (1 / noise).float(), (targets / noise).float())
+
+        precision = multiplicity / self._standardised(sample)[1]
+        space = WeightSpace(self._prior(sample), precision, shards.num_rows, seed, shards.ranks)
+        surface = Surface.in_passes(geometry, space, batches, num_draws, report)
+        return replace(surface, offset=self.offset, scale=self.scale)
+
+    def refit(
+        self,
+        output: Output,
+        num_draws: int | None,
+        seed: int,
+        ranks: Ranks,
+        report: Callable[[], object],
+    ) -> Surface:
+        """Condition on all rows, with the hyperparameters as they are."""
+        whole, options = output.whole, (num_draws, seed, report)
+        if whole.shards is None:
+            return ranks.first(lambda: self._in_memory(output.rows, *options)[0])
+        return self._in_passes(
+            whole.shards, output.number, output.rows, whole.multiplicity, *options
+        )
+
+    def _errors(self, rows: Rows, surface: Surface) -> tuple[Tensor, Tensor]:
+        """The residuals and latent variances, in the user's units."""
+        mean, variance = surface.moments(surface.locate(rows.x), True)
+        assert variance is not None
+        return rows.targets[:, 0].cpu() - mean, variance
+
+    def _calibration_on(self, rows: Rows, surface: Surface) -> float:
+        """Leave-one-out residuals follow from each row's leverage, which the noise floor bounds."""
+        rows = rows[:: len(rows) // _CHECKED_ROWS + 1]
+        errors, variance = self._errors(rows, surface)
+        noise = self._standardised(rows)[1].cpu() * self.scale**2
+        return _calibration(errors / (noise - variance).maximum(0.2 * noise).sqrt())
+
+    def noise_variance(self, output: Output, surface: Surface) -> float:
         """That of a new observation of average weight, in the user's units."""
-        squares = self.level * self.scale**2 * len(rows) + rows.squares.sum()
-        return float(squares / rows.weights.sum() + known.mean())
+        rows, squares = output.rows, self.level * self.scale**2 * len(output.rows)
+        if output.whole.is_pooled:  # cells show neither the noise nor the detail within them
+            rows = output.whole.sample.target(output.number)
+            rows = rows[:: len(rows) // _CHECKED_ROWS + 1]
+            errors, variance = self._errors(rows, surface)
+            squares = max(float(rows.weights @ (errors**2 + variance - rows.known[:, 0])), 0)
+        return float((squares + rows.squares.sum()) / rows.weights.sum() + rows.known.mean())
 
-    def model(self, rows: Rows, known: Tensor) -> DigitalNetGP:
-        targets, noise = self._standardised(rows, known)
+    def model(self, rows: Rows) -> DigitalNetGP:
+        targets, noise = self._standardised(rows)
         with gpytorch.settings.min_fixed_noise(double_value=0.0):
             likelihood = FixedNoiseGaussianLikelihood(noise)
         model = DigitalNetGP(rows.x, targets, likelihood, copy.deepcopy(self.kernel))

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -15,13 +14,13 @@ from .. import limits
 from ..designs.recognition import Design
 from ..models.exact import DigitalNetGP
 from ..nets.construction import as_bounds
+from . import training_set
 from .base import DigitalNetEstimator
-from .columns import Table, read_table, to_numpy
+from .columns import read_table, to_numpy
+from .data import Data, Source
 from .design_surface import DesignSurface, recognise
-from .encoder import Encoder
 from .labels import read_weights
-from .regression_fit import RegressionFit
-from .rows import Rows
+from .regression_fit import Output, RegressionFit
 from .sensitivity import Sensitivity
 
 
@@ -43,6 +42,8 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         design_loss: on rows that are a digital net, whether to fit by the ``"marginal"``
             likelihood or by cross-validation, ``"loo"`` or ``"gcv"``, which agree there.
         device: where torch computes.
+        distributed: whether every rank of ``torch.distributed`` calls ``fit`` with its own rows.
+            Each then holds the fit to all of them.
         progress: whether a fit that lasts over five seconds shows its progress.
         random_state: seeds the nets and the draws.
 
@@ -71,110 +72,117 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         num_draws: int | None = None,
         design_loss: str = "marginal",
         device: str | torch.device = "cpu",
+        distributed: bool = False,
         progress: bool = True,
         random_state: Any = 0,
     ) -> None:
         self.bounds, self.layout, self.num_draws = bounds, layout, num_draws
-        self.design_loss = design_loss
+        self.design_loss, self.distributed = design_loss, distributed
         self.device, self.progress, self.random_state = device, progress, random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, noise: Any = None) -> Self:
         """Fit to rows ``X`` and targets ``y``, (n,) or (n, T).
 
         Args:
+            X: may also be a ``DataLoader`` of batches ``(X, y)`` or ``(X, y, sample_weight)``.
             sample_weight: a row of weight w counts as w rows.
             noise: known noise variances, one number or one per row (and target), in the squared
                 units of y. Any further noise is learned.
         """
         return self._commit(lambda draft, report: draft._fit(X, y, sample_weight, noise, report))
 
-    def _read_data(
-        self, data: Any, y: Any, sample_weight: Any, noise: Any
-    ) -> tuple[Table, np.ndarray, np.ndarray, np.ndarray]:
+    def _read_data(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Data:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        targets = check_array(to_numpy(y), ensure_2d=False, dtype=np.float64, input_name="y")
-        table, weights = read_table(data, self), read_weights(sample_weight, targets)
+        floats = [np.float64, np.float32]
+        targets = check_array(to_numpy(y), ensure_2d=False, dtype=floats, input_name="y")
+        table, weights = read_table(X, self), read_weights(sample_weight, targets)
         check_consistent_length(table.columns[0], targets)
         self._single_target, targets = targets.ndim == 1, targets.reshape(len(targets), -1)
         known = np.asarray(0.0 if noise is None else to_numpy(noise), dtype=np.float64)
-        if (
-            known.shape not in ((), targets.shape[:1], targets.shape)
-            or not (known >= 0).all()
-            or np.isinf(known).any()
-        ):
+        shapes = (), targets.shape[:1], targets.shape
+        if known.shape not in shapes or not 0 <= known.min() <= known.max() < np.inf:
             raise ValueError("noise must hold finite variances of at least 0: one, or one per row.")
-        known = np.broadcast_to(known.T, targets.T.shape).T
-        used = slice(None) if weights.all() else weights > 0
-        return table[used], targets[used], weights[used], known[used] / weights[used, None]
+        return Data(table, targets, weights, np.broadcast_to(known.T, targets.T.shape).T)
+
+    def _prepare(self, data: Data) -> Data:
+        y, weights = data.y.astype(np.float64), data.weights.astype(np.float64)
+        return Data(data.table, y, weights, data.known / weights[:, None])
 
     def _fit(
-        self, data: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
+        self, X: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
     ) -> None:
-        table, targets, weights, known = self._read_data(data, y, sample_weight, noise)
-        table, centred = (
-            table.with_text_parsed(),
-            targets - np.average(targets, axis=0, weights=weights),
+        source, seed = self._source(X, y, sample_weight, noise), self._seed()
+        shapes = self._ranks.each(lambda: self._single_target if source.data else True)
+        self._single_target = all(shapes)
+        for whole in (True, False) if self._may_be_large_design(source) else (False,):
+            sample = source.sample(source.num_rows if whole else training_set.SAMPLE_ROWS, seed)
+            self._fit_encoder(self._prepare(sample), rescale=True)
+            self._absorb(None, source, sample, seed, whole)
+            if design := self._design():
+                break
+        if design or self.bounds is not None:
+            self._box = as_bounds(self.bounds, self.n_features_in_)
+        else:
+            self._box = self.encoder_.align(sample.table, type(self).__name__).range()
+        self._train(design, seed, report)
+
+    def _may_be_large_design(self, source: Source) -> bool:
+        """Half of a net lies in the lower half of each column, which is quick to check."""
+        n, data = source.num_rows, source.data
+        if self.distributed or n <= training_set.SAMPLE_ROWS or n & (n - 1) or data is None:
+            return False
+        middles = as_bounds(self.bounds, len(data.table.kinds)).mean(0)
+        return any(
+            kind != "category" and abs(np.count_nonzero(column < middle) - n / 2) <= 1 + n / 2**18
+            for column, kind, middle in zip(
+                data.table.columns, data.table.kinds, middles, strict=True
+            )
         )
-        spread = np.average(centred**2, axis=0, weights=weights) ** 0.5
-        self.encoder_ = Encoder.fit(table, centred / np.where(spread > 0, spread, 1), weights)
-        self._keep(Rows.single(self.encoder_(table), *map(torch.tensor, (targets, weights))), known)
-        self._box = (
-            table.range() if self.bounds is None else as_bounds(self.bounds, self.n_features_in_)
-        )
-        self._train(report)
 
     def _design(self) -> tuple[Design, Tensor] | None:
-        """The net that the rows form within the bounds, or the unit cube, if they do."""
-        if self.layout != "auto" or not self.encoder_.is_numeric:
+        """The net that the rows form within the bounds, or the unit cube, and those bounds."""
+        if self.layout != "auto" or not self.encoder_.is_numeric or self._set.bulk:
             return None
         if self.bounds is None and len(self.encoder_.kept) == 1:
             return None  # any even grid of 2^m points is a net, but was hardly meant as a design
         box = as_bounds(self.bounds, self.n_features_in_)
         bounds = torch.tensor(self.encoder_.encode_bounds(box).T)
-        if (design := recognise(self._rows, self._known, bounds)) is None:
-            return None
-        self._box = box
-        return design, bounds
+        design = recognise(self._set.sample, bounds)
+        return None if design is None else (design, bounds)
 
-    def _train(self, report: Callable[[], object]) -> None:
+    def _outputs(self) -> list[Output]:
+        count = self._set.sample.targets.shape[1]
+        return [Output(self._set, number, self.device) for number in range(count)]
+
+    def _train(
+        self, design: tuple[Design, Tensor] | None, seed: int, report: Callable[[], object]
+    ) -> None:
         self._fits, self.surfaces_, steps = [], [], []
-        seed, bounds, found = self._seed(), self._encoded_bounds(), self._design()
-        for rows, known in self._targets():
-            if found:
-                arguments = rows.targets[:, 0], float(known[0]), found[1], self.design_loss, report
-                surface, count = DesignSurface.fit(found[0], *arguments)
-                self.surfaces_.append(surface)
-                steps.append(count)
-                continue
-            fit, lent = RegressionFit.train(rows, known, bounds, self.layout, seed, report)
-            self._fits.append(fit)
-            self.surfaces_.append(fit.condition(rows, known, self.num_draws, seed, lent, True))
-            steps.append(fit.num_steps)
+        options = self._encoded_bounds(), self.layout, self.num_draws, seed, self._ranks, report
+        for output in self._outputs():
+            if design:
+                y, known = output.rows.targets[:, 0], float(output.rows.known[0])
+                surface, count = DesignSurface.fit(
+                    design[0], y, known, design[1], self.design_loss, report
+                )
+            else:
+                fit, surface = RegressionFit.fit(output, *options)
+                self._fits.append(fit)
+                count = fit.num_steps
+            self.surfaces_.append(surface)
+            steps.append(count)
         self.n_iter_ = max(steps)
         self._summarise()
-
-    def _keep(self, rows: Rows, known: np.ndarray) -> None:
-        """Rows with their own noise cannot be merged."""
-        self._rows = rows if known.any() else rows.merged()
-        self._known = torch.tensor(known) if known.any() else None
-
-    def _targets(self) -> list[tuple[Rows, Tensor]]:
-        rows = self._rows.to(self.device)
-        known = (
-            torch.zeros_like(rows.targets) if self._known is None else self._known.to(self.device)
-        )
-        columns = zip(rows.targets.split(1, 1), rows.squares.split(1, 1), known.T, strict=True)
-        return [(dataclasses.replace(rows, targets=t, squares=s), k) for t, s, k in columns]
 
     def _summarise(self) -> None:
         if self.is_design_:
             noises = [surface.noise_variance for surface in self.surfaces_]
         else:
-            pairs = zip(self._fits, self._targets(), strict=True)
-            noises = [fit.noise_variance(*target) for fit, target in pairs]
+            fitted = zip(self._fits, self._outputs(), self.surfaces_, strict=True)
+            noises = [fit.noise_variance(output, surface) for fit, output, surface in fitted]
         self.noise_variance_ = np.array(noises)
 
     @property
@@ -182,7 +190,9 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         """Whether the training rows were a digital net, so that inference was exact."""
         return isinstance(self.surfaces_[0], DesignSurface)
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, noise: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, noise: Any = None
+    ) -> Self:
         """Add rows, keeping the nets and hyperparameters.
 
         The first call is a full fit, and fixes how columns are encoded. If over 1% of the rows
@@ -194,40 +204,44 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         return self._commit(lambda draft, report: draft._add(X, y, sample_weight, noise, report))
 
     def _add(
-        self, data: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
+        self, X: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
     ) -> None:
-        single = self._single_target
-        table, targets, weights, known = self._read_data(data, y, sample_weight, noise)
-        table = self.encoder_.align(table, type(self).__name__)
-        x = self.encoder_(table)
-        if self.bounds is None:
-            low, high = table.range()
-            self._box = np.stack([np.fmin(self._box[0], low), np.fmax(self._box[1], high)])
-        if targets.shape[1] != len(self.surfaces_):
+        single, seed = self._single_target, self._seed()
+        source, self._single_target = self._source(X, y, sample_weight, noise), single
+        total = self._set.num_rows + source.num_rows
+        whole = self.is_design_ and not total & (total - 1)
+        sample = source.sample(source.num_rows if whole else training_set.SAMPLE_ROWS, seed)
+        if sample.y.shape[1] != len(self.surfaces_):
             raise ValueError(
-                f"y has {targets.shape[1]} targets, but the fit has {len(self.surfaces_)}."
+                f"y has {sample.y.shape[1]} targets, but the fit has {len(self.surfaces_)}."
             )
-        before = torch.zeros_like(self._rows.targets) if self._known is None else self._known
-        rows = self._rows + Rows.single(x, *map(torch.tensor, (targets, weights)))
-        self._keep(rows, np.concatenate([before.numpy(), known]))
-        self._single_target, seed = single, self._seed()
-        if self._fits and all(self._rows.mostly_within(fit.kernel.geometry) for fit in self._fits):
-            pairs = zip(self._fits, self._targets(), strict=True)
-            self.surfaces_ = [fit.condition(*target, self.num_draws, seed) for fit, target in pairs]
-        elif self.is_design_ and (found := self._design()):
-            outputs = zip(self.surfaces_, self._rows.targets.T.to(self.device), strict=True)
-            self.surfaces_ = [surface.on(found[0], y) for surface, y in outputs]
+        if self.bounds is None:
+            low, high = self.encoder_.align(sample.table, type(self).__name__).range()
+            self._box = np.stack([np.fmin(self._box[0], low), np.fmax(self._box[1], high)])
+        self._absorb(self._set, source, sample, seed, whole)
+        rows, design = self._set.sample, self._design()
+        if self._fits and all(rows.mostly_within(fit.kernel.geometry) for fit in self._fits):
+            self.surfaces_ = [
+                fit.refit(output, self.num_draws, seed, self._ranks, report)
+                for fit, output in zip(self._fits, self._outputs(), strict=True)
+            ]
+        elif self.is_design_ and design:
+            outputs = zip(self.surfaces_, rows.targets.T.to(self.device), strict=True)
+            self.surfaces_ = [surface.on(design[0], y) for surface, y in outputs]
         else:  # the rows have outgrown the nets, or are no longer a net themselves
-            self._train(report)
+            self._train(design, seed, report)
         self._summarise()
 
     def to_gpytorch(self, target: int = 0) -> DigitalNetGP:
-        """The fitted ``ExactGP`` of one target, on encoded columns and standardised targets."""
+        """The fitted ``ExactGP`` of one target, on encoded columns and standardised targets.
+
+        Its rows are those that were solved for, so very many coordinates come pooled.
+        """
         self._require_rows()
-        rows, known = self._targets()[target]
+        output = self._outputs()[target]
         if self.is_design_:
-            return self.surfaces_[target].model(rows)
-        return self._fits[target].model(rows, known)
+            return self.surfaces_[target].model(output.rows)
+        return self._fits[target].model(output.all_rows())
 
     def _squeeze(self, values: Tensor, axis: int = -1) -> np.ndarray:
         return (values.squeeze(axis) if self._single_target else values).numpy()

@@ -13,16 +13,25 @@ from torch import Tensor
 
 from .. import limits
 from ..nets.geometry import Geometry
-from ..primitives.interpolation import gather
+from ..primitives.interpolation import LANES, gather
 from ..solver.posterior import posterior_draws
 from ..solver.system import IterativeSystem, System
+from ..solver.weight_space import Batches, WeightSpace
 
 #: The errors, in posterior standard deviations, that solves may leave in a draw, and in the mean:
-#: of small data, of most data, and of nearly noiseless tables, where each digit takes seconds.
-_DRAW_TOLERANCE, _SMALL_TOLERANCE, _MEAN_TOLERANCE, _SLOW_TOLERANCE = 0.3, 0.02, 0.07, 0.2
+#: of small data, of most data, and of large or nearly noiseless tables, where each digit takes seconds.
+DRAW_TOLERANCE, _SMALL_TOLERANCE, _MEAN_TOLERANCE, _SLOW_TOLERANCE = 0.3, 0.02, 0.07, 0.2
 #: Data of at most this many rows are cheap, and get more steps, draws and digits.
 SMALL = 4000
 _RULES, _SOBOL_POINTS, _SOBOL_DRAWS = 8, 1 << 12, 48
+
+
+def _require_memory(geometry: Geometry, num_draws: int, workspace: int) -> None:
+    limits.require_memory(
+        4 * (num_draws + 48) * geometry.layout.size + workspace,
+        f"The posterior with {num_draws} draws",
+        "Lower num_draws, or fit on fewer rows.",
+    )
 
 
 @dataclass(eq=False)
@@ -45,11 +54,7 @@ class Surface:
         cls, geometry: Geometry, system: System, targets: Tensor, num_draws: int, seed: int
     ) -> tuple[Surface, Tensor]:
         """Also returns the standardised leave-one-out residuals."""
-        limits.require_memory(
-            4 * (num_draws + 48) * geometry.layout.size + 100 * system.width * len(targets),
-            f"The posterior with {num_draws} draws",
-            "Lower num_draws, or fit on fewer rows.",
-        )
+        _require_memory(geometry, num_draws, 100 * system.width * len(targets))
         generator, column = torch.Generator(targets.device).manual_seed(seed), targets.unsqueeze(1)
         tolerance = _SMALL_TOLERANCE if len(targets) <= SMALL else _MEAN_TOLERANCE
         if (
@@ -58,12 +63,38 @@ class Surface:
             and system.preconditioner.is_slow
         ):
             tolerance = _SLOW_TOLERANCE
-        tolerances = _DRAW_TOLERANCE, column, tolerance
+        tolerances = DRAW_TOLERANCE, column, tolerance
         blocks, precision, solution = posterior_draws(system, num_draws, generator, *tolerances)
         assert solution is not None
         draws = [block.mul_(num_draws**-0.5) for block in blocks]
         surface = cls(geometry, system.covariance.lift(solution).contiguous(), draws)
         return surface, solution[:, 0] * precision.rsqrt()
+
+    @classmethod
+    def in_passes(
+        cls,
+        geometry: Geometry,
+        space: WeightSpace,
+        batches: Batches,
+        num_draws: int | None,
+        report: Callable[[], object],
+        start: Tensor | None = None,
+    ) -> Surface:
+        """Condition on rows that come in batches. ``start`` is near the first block's solution."""
+        num_draws = num_draws or LANES - 1
+        _require_memory(geometry, num_draws, 400 * geometry.layout.size)
+        blocks = (
+            space.solve(batches, k, (_SLOW_TOLERANCE, DRAW_TOLERANCE), None if k else start, report)
+            for k in range(num_draws // LANES + 1)
+        )
+        return cls.from_blocks(geometry, [*map(space.tables, blocks)], num_draws)
+
+    @classmethod
+    def from_blocks(cls, geometry: Geometry, blocks: list[Tensor], num_draws: int) -> Surface:
+        """Take over tables whose first column is the mean, and whose next ones are draws."""
+        mean = blocks[0][:, :1].double().contiguous()
+        blocks[0][:, 0] = blocks[-1][:, num_draws % LANES + 1 :] = 0
+        return cls(geometry, mean, [block.mul_(num_draws**-0.5) for block in blocks])
 
     def locate(self, x: Tensor) -> Tensor:
         return self.geometry.input_map(x.to(self.mean.device))

@@ -136,8 +136,12 @@ class DigitalNetInterpolationKernel(NetKernel):
         interpolation: str,
         seed: int,
         precision: Tensor | None = None,
+        num_rows: int | None = None,
     ) -> Pilot:
-        """The work of :meth:`from_data`, for rows (n, d) and standardised targets (n, T)."""
+        """The work of :meth:`from_data`, for rows (n, d) and standardised targets (n, T).
+
+        If the rows are a sample, ``num_rows`` tells of how many.
+        """
         if not len(x):
             raise ValueError("from_data needs at least one row.")
         check_inputs(x, None)
@@ -146,7 +150,7 @@ class DigitalNetInterpolationKernel(NetKernel):
         def build(geometry: Geometry) -> DigitalNetInterpolationKernel:
             return cls._learned(geometry).to(x.device, torch.float32)
 
-        planner = Planner(build, x, targets, precision, bounds, linear, seed)
+        planner = Planner(build, linear, num_rows or len(x), x, targets, precision, bounds, seed)
         return plan_ladder(planner) if planner.wants_ladder(layout) else plan_table(planner)
 
     @classmethod

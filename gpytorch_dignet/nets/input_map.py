@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..primitives import compiled_warp, runtime
+
 _NUM_QUANTILES = 33
 #: Rows mapped at a time, which bounds the float64 temporaries.
-_CHUNK = 1 << 16
+_CHUNK = 1 << 14
 #: How fast the nets fade outside the cube: to half their variance a quarter of a range away.
 FADE_RATE = 4.0
 
@@ -53,6 +55,11 @@ class Warp:
         slopes = levels.diff() / knots.diff()
         if knots.shape[1] == 2:
             return (x - knots[:, :1]) * slopes + levels[:, :1]
+        if runtime.is_compiled(x) and not x.requires_grad:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+            arrays = self.knots, self.levels, slopes.numpy(), out.copy_(x).numpy()
+            runtime.launch(compiled_warp.warp_, 8 * x.numel(), *arrays)
+            return out
         piece = torch.searchsorted(knots[:, 1:-1].contiguous(), x.detach().contiguous())
         return (x - knots.gather(1, piece)) * slopes.gather(1, piece) + levels.gather(1, piece)
 

@@ -10,7 +10,7 @@ from ..nets import placement
 from ..nets.input_map import InputMap
 from ..primitives.layout import Net
 from . import proposals
-from .pilot import COPY_POWER, Pilot, Planner
+from .pilot import COPY_POWER, Pilot, Planner, Survey
 
 _NUM_NETS, _PILOT_ROWS, _MAX_DIGITS = 28, 24_000, 20
 #: The finest rungs are dropped while they hold less than this share of the degrees of freedom.
@@ -19,15 +19,14 @@ _LEAST_FREEDOM = 0.02
 _EVIDENCE, _ROWS_PER_POINT = 4, 6
 
 
-def _aspect(
-    planner: Planner, input_map: InputMap, digits: int
-) -> tuple[np.ndarray, list[np.ndarray]]:
+def aspect(survey: Survey, digits: int = 12) -> tuple[np.ndarray, list[np.ndarray]]:
     """The extra digits that each column merits, and any useful shapes far from a cube."""
-    varying = planner.high > planner.low
+    varying = survey.high > survey.low
     lengths, d = np.where(varying | ~varying.any(), 0.0, -64), np.count_nonzero(varying)
-    if planner.targets is None or d < 2:
+    if survey.targets is None or d < 2:
         return lengths, []
-    shapes = planner.search(input_map, varying, slice(None)).shapes(4, min(digits, 12))
+    input_map = proposals.coordinate_map(survey.low, survey.high)
+    shapes = survey.search(input_map, varying, slice(None)).shapes(4, digits)
     excess = np.mean(shapes, axis=0) - np.mean(shapes, axis=0)[varying].mean()
     lengths += np.sign(excess) * np.maximum(np.abs(excess) - 0.5, 0)
     return lengths, [shape for shape in shapes if 2 * d * shape[varying].min() < shape.sum()]
@@ -67,7 +66,7 @@ def plan_ladder(planner: Planner) -> Pilot:
     n, d = len(planner.x), max(varying, 1)
     top = int(np.clip(round(math.log2(n)) + 1, 2 * d + 5, _MAX_DIGITS))
     rungs = np.arange(top, 2 * d - 1, -max(d, 2))
-    lengths, shapes = _aspect(planner, input_map, top)
+    lengths, shapes = aspect(planner, min(top, 12))
 
     def make(kind: int) -> Net:
         if kind >= len(rungs):

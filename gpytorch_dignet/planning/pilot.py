@@ -40,7 +40,7 @@ def trainable(kernel: Kernel) -> list[tuple[Tensor, float]]:
     return [(p, 1.0 if "weights" in name else 0.5) for name, p in kernel.named_parameters()]
 
 
-class Planner:
+class Survey:
     """Rows ``x`` (n, d) with standardised ``targets`` (n, T) or none.
 
     A typical row has a ``precision`` of one.
@@ -52,17 +52,10 @@ class Planner:
     """
 
     def __init__(
-        self,
-        build: Callable[[Geometry], Kernel],
-        x: Tensor,
-        targets: Tensor | None,
-        precision: Tensor | None,
-        bounds: Any,
-        linear: bool,
-        seed: int,
+        self, x: Tensor, targets: Tensor | None, precision: Tensor | None, bounds: Any, seed: int
     ) -> None:
         construction.check_width(x.shape[1])
-        self._build, self.x, self.targets, self.linear = build, x, targets, linear
+        self.x, self.targets = x, targets
         self._precision = (
             torch.ones(len(x), device=x.device) if precision is None else precision.float()
         )
@@ -89,6 +82,23 @@ class Planner:
             return proposals.looks_like_coordinates(self.sample, self.low, self.high)
         return layout == "coordinates" or not varying
 
+    def search(self, input_map: InputMap, allowed: np.ndarray, part: slice) -> ShapeSearch:
+        """Search the ``allowed`` features on a part of the sample."""
+        assert self.targets is not None
+        features, rows = proposals.features(input_map, self.sample[part]), self.rows[part]
+        targets = (self.targets[rows] * self.trust[rows]).numpy(force=True)
+        return ShapeSearch(self.rng, features, targets, digit_caps(features) * allowed)
+
+
+class Planner(Survey):
+    """A survey that can ``build`` kernels, for ``num_rows`` rows of which it may see a sample."""
+
+    def __init__(
+        self, build: Callable[[Geometry], Kernel], linear: bool, num_rows: int, *survey: Any
+    ) -> None:
+        super().__init__(*survey)
+        self._build, self.linear, self.num_rows = build, linear, num_rows
+
     def kernel(
         self,
         input_map: InputMap,
@@ -113,10 +123,3 @@ class Planner:
         return objective, objective.degrees_of_freedom(kernel.spectrum().detach())[:-1].numpy(
             force=True
         )
-
-    def search(self, input_map: InputMap, allowed: np.ndarray, part: slice) -> ShapeSearch:
-        """Search the ``allowed`` features on a part of the sample."""
-        assert self.targets is not None
-        features, rows = proposals.features(input_map, self.sample[part]), self.rows[part]
-        targets = (self.targets[rows] * self.trust[rows]).numpy(force=True)
-        return ShapeSearch(self.rng, features, targets, digit_caps(features) * allowed)

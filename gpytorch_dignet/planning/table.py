@@ -111,7 +111,8 @@ def _merge(
 def plan_table(planner: Planner) -> Pilot:
     sample, (n, d) = planner.sample, planner.x.shape
     input_map = proposals.table_map(sample, planner.low, planner.high)
-    columns, digits = proposals.features(input_map, sample), min(round(math.log2(n) / 2 + 6.9), 16)
+    columns = proposals.features(input_map, sample)
+    digits = min(round(math.log2(planner.num_rows) / 2 + 6.9), 16)
     if planner.targets is None:
         caps = np.maximum(digit_caps(columns), planner.high > planner.low)
         shapes = construction.random_shapes(planner.rng, caps, digits, max(_NUM_NETS, d // 2))

@@ -128,7 +128,14 @@ def gather(threads: int, points: Array, nets: Any, tables: Array, out: Array, la
 
 @compiled
 def _scatter(
-    thread: int, threads: int, points: Array, nets: Any, values: Array, out: Array, lanes: Any
+    thread: int,
+    threads: int,
+    clear: bool,
+    points: Array,
+    nets: Any,
+    values: Array,
+    out: Array,
+    lanes: Any,
 ) -> None:
     width, starts, workspace = len(lanes), nets[6], _workspace(nets, out)
     index, weight = workspace[:2]
@@ -136,7 +143,7 @@ def _scatter(
     for span in range(0, max(len(values), 1), 2 * SPAN):
         for r in mine:
             table = out[starts[r] : starts[r + 1]]
-            if span == 0:
+            if clear and span == 0:
                 for i in range(len(table)):
                     store(table, i * width, splat(0, lanes))
             for first in range(span, min(span + 2 * SPAN, len(values)), BLOCK):
@@ -149,13 +156,15 @@ def _scatter(
 
 
 @compiled(parallel=True)
-def scatter(threads: int, points: Array, nets: Any, values: Array, out: Array, lanes: Any) -> None:
-    """Set ``out`` to ``W.T @ values``; threads share the nets, so no two write to one row."""
+def scatter(
+    threads: int, points: Array, nets: Any, values: Array, out: Array, lanes: Any, clear: bool
+) -> None:
+    """Add ``W.T @ values`` to ``out``; threads share the nets, so no two write to one row."""
     if threads == 1:
-        _scatter(threads - 1, threads, points, nets, values, out, lanes)
+        _scatter(threads - 1, threads, clear, points, nets, values, out, lanes)
     else:
         for thread in prange(threads):
-            _scatter(np.int64(thread), threads, points, nets, values, out, lanes)
+            _scatter(np.int64(thread), threads, clear, points, nets, values, out, lanes)
 
 
 @compiled

@@ -67,10 +67,12 @@ def _torch_gather(layout: Layout, points: Tensor, tables: Tensor) -> Tensor:
     return torch.einsum("nc,nct->nt", weight.to(tables.dtype), tables[index])
 
 
-def _launch(kernel: Any, layout: Layout, points: Tensor, source: Tensor, out: Tensor) -> None:
+def _launch(
+    kernel: Any, layout: Layout, points: Tensor, source: Tensor, out: Tensor, *rest: Any
+) -> None:
     work = (points.shape[1] * int(layout.num_corners.sum()) + layout.size // 8) * 8
     arrays = points.numpy(force=True), layout.arrays, source.numpy(force=True), out.numpy()
-    runtime.launch(kernel, work, *arrays, runtime.lanes(arrays[-1].dtype, out.shape[1]))
+    runtime.launch(kernel, work, *arrays, runtime.lanes(arrays[-1].dtype, out.shape[1]), *rest)
 
 
 def gather_(layout: Layout, points: Tensor, tables: Tensor, out: Tensor) -> Tensor:
@@ -83,13 +85,14 @@ def gather_(layout: Layout, points: Tensor, tables: Tensor, out: Tensor) -> Tens
     return out
 
 
-def scatter(layout: Layout, points: Tensor, values: Tensor) -> Tensor:
-    """Return ``W.T @ values``, for values that are padded to the lanes."""
-    out = runtime.empty(values, layout.size, values.shape[1])
+def scatter(layout: Layout, points: Tensor, values: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """Return ``W.T @ values``, for contiguous values that are padded to the lanes."""
+    out = runtime.empty(values, layout.size, values.shape[1]) if add_to is None else add_to
     if runtime.is_compiled(out):
-        _launch(compiled_interpolation.scatter, layout, points, values, out)
+        _launch(compiled_interpolation.scatter, layout, points, values, out, add_to is None)
         return out
-    out.zero_()
+    if add_to is None:
+        out.zero_()
     for rows in _chunks(layout, len(values), out.shape[1]):
         index, weight = table_stencil(layout, points[:, rows])
         terms = weight.to(out.dtype).unsqueeze(-1) * values[rows, None]

@@ -18,7 +18,9 @@ class ConvergenceError(RuntimeError):
 
 
 def column_dots(u: Tensor, v: Tensor) -> Tensor:
-    return torch.linalg.vecdot(u, v, dim=0)
+    """In pieces, so that the products stay in cache."""
+    pieces = zip(u.split(1 << 15), v.split(1 << 15), strict=True)
+    return torch.stack([torch.linalg.vecdot(a, b, dim=0) for a, b in pieces]).sum(0)
 
 
 class BlockCG:

@@ -9,6 +9,8 @@ the hyperparameters is that of the regression.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from functools import cached_property
 
 import scipy.optimize
 import torch
@@ -21,7 +23,6 @@ from .covariance import NetCovariance
 from .system import IterativeSystem
 from .training import PriorDraws
 
-_MOST_ITERATIONS = 50
 _DIRICHLET_PRIOR = 0.01
 _LEAST_PRECISION = 1e-6
 _CALIBRATION_VALUES = 100_000
@@ -68,16 +69,33 @@ class Sites:
         seed: int,
         extra: float,
     ) -> None:
-        self._layout, self._points, self._counts = layout, points, counts.float()
+        self._layout, self.points, self._counts = layout, points, counts.float()
         self._link, self._inference, self._offsets = link, inference, offsets.float()
         self.mean, self.variance = mean.float(), variance.float()
         # Dirichlet sites know nothing of wrong labels, so they get a learned extra variance.
         self._raw_extra = self.mean.new_tensor(math.log(extra)).requires_grad_()
-        self.precision, self._weighted = self._proposal()
-        self._draws = PriorDraws(layout, points, LANES, seed)
-        self._solutions = self.mean.new_zeros(len(offsets), len(counts), LANES)
+        self.precision, self.weighted = self._proposal()
+        self._seed = seed
         self.parameters = [self._raw_extra] if inference == "dirichlet" else []
         self.num_observations = len(counts)
+
+    @cached_property
+    def _draws(self) -> PriorDraws:
+        return PriorDraws(self._layout, self.points, LANES, self._seed)
+
+    @cached_property
+    def _solutions(self) -> Tensor:
+        return self.mean.new_zeros(len(self._offsets), len(self._counts), LANES)
+
+    @property
+    def damping(self) -> float:
+        """Competing classes each take the whole step, so between them they would overshoot."""
+        return 0.8 if len(self._offsets) == 1 else 0.6
+
+    def distance(self, other_mean: Tensor) -> float:
+        """The root mean square distance to another mean, in posterior standard deviations."""
+        moved = (self.precision * (self.mean - other_mean).square()).sum()
+        return float(moved / (self.precision * self.variance).sum()) ** 0.5
 
     @property
     def extra(self) -> float:
@@ -109,19 +127,22 @@ class Sites:
         idle = torch.searchsorted(ordered.double().cumsum(0), _IDLE_SHARE * ordered.sum())
         rows = order[idle:].sort().values
         system = IterativeSystem(covariance.take(rows), 1 / precision[rows])
-        return system, rows, self._weighted[rows, latent] / precision[rows]
+        return system, rows, self.weighted[rows, latent] / precision[rows]
 
     @torch.no_grad()
-    def update(self, spectrum: Tensor, tolerance: float = 0.3) -> tuple[Tensor, float]:
+    def update(
+        self, spectrum: Tensor, tolerance: float = 0.3, most: int = 50
+    ) -> tuple[Tensor, float]:
         """Recompute the marginals and move the sites toward what they imply.
 
         Returns the gradient in the spectrum, and how far the means moved. That distance and the
-        ``tolerance`` of the solves are in posterior standard deviations.
+        ``tolerance`` of the solves, of at ``most`` so many steps, are in posterior standard
+        deviations.
         """
         self._spectrum = spectrum
         if self._inference == "dirichlet":
             self.settle_at(self.mean)
-        covariance, before = NetCovariance(self._layout, self._points, spectrum), self.mean
+        covariance, before = NetCovariance(self._layout, self.points, spectrum), self.mean
         functions, gradient = self._draws.functions(covariance), torch.zeros_like(spectrum)
         signs = spectrum.new_full((LANES,), 1 / (LANES - 1))
         signs[0] = -1
@@ -131,33 +152,32 @@ class Sites:
                 self._draws.errors[rows], system.noise.sqrt().float()[:, None]
             )
             rhs[:, 0] = targets
-            found = system.improve(rhs, solution[rows], tolerance, _MOST_ITERATIONS, smooth=True)
+            found = system.improve(rhs, solution[rows], tolerance, most, smooth=True)
             solution.zero_()[rows] = found
             gradient += covariance.take(rows).energy(found, signs) / 2
         self.mean, self.variance = self._marginals(covariance, functions)
-        # Competing classes each take the whole step, so between them they would overshoot.
-        damping = 0.8 if len(self._solutions) == 1 else 0.6
-        for site, proposal in zip((self.precision, self._weighted), self._proposal(), strict=True):
-            site.lerp_(proposal, damping)
-        moved = (self.precision * (self.mean - before).square()).sum()
-        return gradient, float(moved / (self.precision * self.variance).sum()) ** 0.5
+        for site, proposal in zip((self.precision, self.weighted), self._proposal(), strict=True):
+            site.lerp_(proposal, self.damping)
+        return gradient, self.distance(before)
 
     def _marginals(self, covariance: NetCovariance, functions: Tensor) -> tuple[Tensor, Tensor]:
         means, variances = [], []
         for solution in self._solutions:
             rows = solution.any(1)
             active = NetCovariance(
-                self._layout, self._points[:, rows].contiguous(), covariance.spectrum
+                self._layout, self.points[:, rows].contiguous(), covariance.spectrum
             )
             fitted = active.matmul(solution[rows], covariance)
             means.append(fitted[:, 0].clone())
             variances.append(fitted.sub_(functions)[:, 1:].square_().mean(1))
         return torch.stack(means, dim=1), torch.stack(variances, dim=1)
 
-    def predict(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The marginals at other points, as of the last update."""
-        covariance = NetCovariance(self._layout, points, self._spectrum)
-        return self._marginals(covariance, self._draws.functions(covariance))
+    def tables(self) -> Iterator[Tensor]:
+        """For each latent, the mean and then draws about it, as of the last update."""
+        covariance = NetCovariance(self._layout, self.points, self._spectrum)
+        prior = self._draws.tables(covariance)
+        prior[:, 0] = 0
+        return (covariance.lift(solution).sub_(prior) for solution in self._solutions)
 
     def sharpness(self) -> float:
         """The factor on the posterior mean that best predicts each row from the others.
@@ -166,7 +186,7 @@ class Sites:
         merges many copies overstates the errors, so only Dirichlet sites may get less than one.
         """
         variance = self.variance / (1 - self.variance * self.precision).clamp_min(0.2)
-        mean = self.mean - variance * (self._weighted - self.precision * self.mean)
+        mean = self.mean - variance * (self.weighted - self.precision * self.mean)
         rows = slice(None, None, mean.numel() // _CALIBRATION_VALUES + 1)
         mean, variance, counts = mean[rows].float(), variance[rows].float(), self._counts[rows]
         unit = float(counts.sum(1).mean())
@@ -182,7 +202,7 @@ class Sites:
     def settle_at(self, mean: Tensor) -> None:
         """Take the sites that this posterior mean implies, without damping."""
         self.mean = mean.float()
-        self.precision, self._weighted = self._proposal()
+        self.precision, self.weighted = self._proposal()
 
     def loss(self, spectrum: Tensor) -> Tensor:
         gradient, squares = self.update(spectrum.detach())[0], self._solutions.square().sum(0)

@@ -56,10 +56,11 @@ class PriorDraws:
             for size in (layout.size, points.shape[1])
         )
 
+    def tables(self, covariance: NetCovariance) -> Tensor:
+        return covariance.colour_(runtime.empty(self._white, *self._white.shape).copy_(self._white))
+
     def functions(self, covariance: NetCovariance) -> Tensor:
-        return covariance.evaluate(
-            covariance.colour_(runtime.empty(self._white, *self._white.shape).copy_(self._white))
-        )
+        return covariance.evaluate(self.tables(covariance))
 
 
 class WarmSolver:
