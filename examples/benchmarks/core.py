@@ -1,4 +1,4 @@
-"""The transform beside fht-cpu, and one training step beside GPyTorch's grid KISS-GP."""
+"""The transform beside fht-cpu, a product beside a copy, and a step beside grid KISS-GP."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import harness
 import peers
 import torch
 
-from gpytorch_dignet import DigitalNetInterpolationKernel, fwht
+from gpytorch_dignet import DigitalNetInterpolationKernel, DigitalShiftInvariantKernel, fwht
+from gpytorch_dignet.solver.covariance import NetCovariance
 
 
 def transforms() -> Iterator[tuple[str, ...]]:
@@ -48,6 +49,21 @@ def step(folder: Path, grid: bool) -> Iterator[harness.Record]:
             yield {"noise": noise, "seconds": harness.best_time(lambda: model.loss().backward(), 2)}
 
 
+def bandwidth() -> Iterator[tuple[object, ...]]:
+    """One product with 16 columns. Each corner of W reads a cache line twice and writes it once."""
+    source, target = torch.ones(2, 1 << 27)
+    copying = 2 * source.nbytes / harness.best_time(lambda: target.copy_(source), 5)
+    for d, digits in (2, 12), (2, 18), (10, 16):
+        x, values = torch.rand(1 << 20, d), torch.randn(1 << 20, 16)
+        base = DigitalShiftInvariantKernel(d, "learned")
+        kernel = DigitalNetInterpolationKernel(base, net_size=1 << digits, num_nets=16)
+        layout = kernel.geometry.layout
+        prior = NetCovariance(layout, kernel.geometry.input_map(x), kernel.spectrum().detach())
+        seconds = harness.best_time(functools.partial(prior.matmul, values), 4)
+        rate = 3 * 64 * len(x) * layout.num_corners.sum() / seconds
+        yield d, f"2^{digits}", f"{seconds:.2f}", f"{rate / 1e9:.0f}", f"{rate / copying:.1f}x"
+
+
 def main() -> None:
     args = harness.parser(__doc__).parse_args()
     ours, theirs = (
@@ -65,6 +81,8 @@ def main() -> None:
     # Last, because a new process starts from the peak memory of its parent.
     header = "length", "one float32 vector", "16 float32 vectors", "16 float64 vectors"
     harness.write_table(args.out / "fwht.md", header, list(transforms()))
+    header = "d", "largest net", "seconds", "GB/s", "against a copy in main memory"
+    harness.write_table(args.out / "bandwidth.md", header, list(bandwidth()))
 
 
 if __name__ == "__main__":

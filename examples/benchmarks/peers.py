@@ -15,6 +15,7 @@ from typing import Any
 import gpytorch
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
@@ -179,25 +180,41 @@ def grid_kiss(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, steps: Sequence[
         yield from exact(model, queries, steps)
 
 
-def gpboost(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, smoothness: float = 1.5) -> Run:
-    """A Matern GP by Vecchia's approximation on 20 neighbours; Laplace for binary labels."""
+def gpboost(
+    x: np.ndarray,
+    y: np.ndarray,
+    x_test: np.ndarray,
+    smoothness: float = 1.5,
+    most_rows: int | None = None,
+) -> Run:
+    """A Matern GP by Vecchia's approximation on 20 neighbours; Laplace for binary labels.
+
+    With ``most_rows``, it trains on that many, in 100 patches, and then predicts from all.
+    """
     import gpboost
 
-    start = time.perf_counter()
-    binary = y.dtype.kind in "iu"
-    model = gpboost.GPModel(
-        gp_coords=x.astype(float),
-        cov_function="matern",
-        cov_fct_shape=smoothness,
-        gp_approx="vecchia",
-        num_neighbors=20,
-        likelihood="bernoulli_probit" if binary else "gaussian",
-        num_parallel_threads=torch.get_num_threads(),
-    )
-    model.fit(y=y.astype(float), X=np.ones((len(x), 1)))
-    found = model.predict(
-        gp_coords_pred=x_test.astype(float), X_pred=np.ones((len(x_test), 1)), predict_var=True
-    )
+    start, binary = time.perf_counter(), y.dtype.kind in "iu"
+
+    def build(rows: Any) -> Any:
+        return gpboost.GPModel(
+            gp_coords=x[rows].astype(float),
+            cov_function="matern",
+            cov_fct_shape=smoothness,
+            gp_approx="vecchia",
+            num_neighbors=20,
+            likelihood="bernoulli_probit" if binary else "gaussian",
+            num_parallel_threads=torch.get_num_threads(),
+        )
+
+    if most_rows:
+        centres = x[np.random.default_rng(0).choice(len(x), 100)]
+        rows = np.unique(KDTree(x).query(centres, most_rows // 100)[1])
+        found = build(rows).fit(y=y[rows].astype(float)).get_cov_pars(format_pandas=False)
+        model, parameters = build(...), {"y": y.astype(float), "cov_pars": np.ravel(found)}
+    else:
+        model = build(...).fit(y=y.astype(float), X=np.ones((len(x), 1)))
+        parameters = {"X_pred": np.ones((len(x_test), 1))}
+    found = model.predict(gp_coords_pred=x_test.astype(float), predict_var=True, **parameters)
     mean = found["mu"]
     prediction = np.stack([1 - mean, mean], axis=1) if binary else (mean, np.sqrt(found["var"]))
     yield time.perf_counter() - start, prediction

@@ -25,7 +25,8 @@ TABLES = [
     "california",
     "nycflights",
 ]
-SPATIAL = ["jacksboro", "heaton_satellite", "sound", "precip_jan2010", "britain_magnetic"]
+SPATIAL = ["jacksboro", "heaton_satellite", "sound", "precip_jan2010"]
+LARGE = ["britain_magnetic", "etopo5"]
 SMALL = ["concrete", "energy", "airfoil"]
 #: Scored in the data's own units, as its competition was.
 RAW_UNITS = "heaton_satellite"
@@ -53,7 +54,7 @@ def methods(name: str) -> dict[str, tuple]:
     """Each peer with its budgets in steps, or its option."""
     if name in SMALL:
         return {"exact Matern": (peers.exact_matern, [200]), "LightGBM": (peers.lightgbm,)}
-    steps = [100, 400] if name in [TABLES[-1], *SPATIAL] else [100, 400, 1600]
+    steps = [100, 400] if name in [TABLES[-1], *SPATIAL, *LARGE] else [100, 400, 1600]
     found: dict[str, tuple] = {
         "SVGP": (peers.svgp, steps),
         "LightGBM": (peers.lightgbm,),
@@ -63,6 +64,8 @@ def methods(name: str) -> dict[str, tuple]:
     if name in SPATIAL[:2]:
         found["grid KISS-GP"] = peers.grid_kiss, [5]
         found["GPBoost"] = peers.gpboost, 0.5 if name == RAW_UNITS else 1.5
+    if name in LARGE:
+        found["GPBoost, trained on patches"] = peers.gpboost, 1.5, 20_000
     if name in ("protein", RAW_UNITS):
         found["dignet, Adam loop"] = adam_loop, [20] if name == "protein" else [40, 100]
     return found
@@ -86,7 +89,9 @@ def evaluate(folder: Path, name: str, method: object, *options: object) -> Itera
 
 
 def main() -> None:
-    args = harness.comparison_parser(__doc__, TABLES + SPATIAL + SMALL, seeds=3).parse_args()
+    args = harness.comparison_parser(
+        __doc__, TABLES + SPATIAL + LARGE + SMALL, seeds=3
+    ).parse_args()
     results = {
         name: harness.compare(args, name, evaluate, (regressor,), methods(name))
         for name in args.sets

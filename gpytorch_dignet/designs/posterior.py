@@ -21,7 +21,7 @@ from ..primitives.hadamard import fwht
 from .spectrum import Spectrum, eigenvalues, subnet
 
 #: Entries of the largest block of cross-covariances.
-_BLOCK = 1 << 21
+_BLOCK = 1 << 17
 #: The number of products of one-dimensional processes that make up a draw from the prior.
 _TERMS = 8
 

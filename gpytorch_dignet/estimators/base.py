@@ -108,9 +108,9 @@ class DigitalNetEstimator(BaseEstimator):
         found: list[Data | None] = []
 
         def read() -> None:
-            x, *rest = unloaded(X, y, sample_weight)
+            x, targets, weights = unloaded(X, y, sample_weight)
             empty = self.distributed and not len(x)
-            found.append(None if empty else self._read_data(x, *rest, noise))
+            found.append(None if empty else self._read_data(x, targets, weights, noise))
 
         self._ranks.each(read)
         return Source(found[0], self._ranks)

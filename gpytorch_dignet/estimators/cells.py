@@ -21,7 +21,7 @@ _ALL_DIGITS = 48
 #: Cells are merged in pairs while their contrasts vary under this many times as much as noise.
 _QUIET = 2
 #: Merging for that reason stops at this many cells, and needs this many rows in each to pay.
-_LEAST_CELLS, _LEAST_ROWS_PER_CELL = 1 << 15, 4
+_LEAST_CELLS, _LEAST_ROWS_PER_CELL = 30_000, 4
 
 
 @compiled

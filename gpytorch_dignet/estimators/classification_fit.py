@@ -130,8 +130,8 @@ class ClassificationFit:
         mean = points.new_zeros(len(self.offsets), len(rows), dtype=torch.float32)
         variance = torch.ones_like(mean)
         for latent, surface in enumerate(surfaces):
-            mean[latent], variance[latent] = surface.moments(points, True)
-            mean[latent] -= surface.offset
+            mean[latent] = surface.mean_at(points) - surface.offset
+            variance[latent] = surface.variance_at(points)
         rule = _counts(rows), self.link, self.inference, self.offsets
         layout = self.kernel.geometry.layout
         return Sites(layout, points, *rule, mean.T, variance.T, self.seed, self.extra)

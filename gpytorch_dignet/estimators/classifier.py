@@ -31,7 +31,8 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
             and the last for more and for Dirichlet inference.
         class_weight: a dictionary from labels to weights, or ``"balanced"``.
         bounds, layout, device, distributed, progress, random_state: as for the regressor.
-        num_draws: the draws behind each latent variance: 47 for two classes, and 15 for more.
+        num_draws: the draws behind each latent variance: 47 for two classes, and 15 for more
+            or where very many rows are solved in passes.
 
     >>> x = np.linspace(-1, 1, 40)[:, None]
     >>> DigitalNetGPClassifier().fit(x, np.where(x[:, 0] > 0, "up", "down")).predict([[0.5]])
@@ -141,8 +142,8 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         points = self.surfaces_[0].locate(x)
-        means, variances = zip(*(s.moments(points, True) for s in self.surfaces_), strict=True)
-        return torch.stack(means, 1), torch.stack(variances, 1)
+        means = torch.stack([surface.mean_at(points) for surface in self.surfaces_], 1)
+        return means, torch.stack([surface.variance_at(points) for surface in self.surfaces_], 1)
 
     def _by_class(self, values: Tensor, absent: float) -> np.ndarray:
         table = np.full((len(values), len(self.classes_)), absent)

@@ -112,7 +112,8 @@ class Source:
         chosen = np.sort(np.random.default_rng(seed).choice(self.num_rows, size, replace=False))
 
         def pick() -> tuple[list[Data], list[Data]]:
-            found, notable, first = [], [], self._first
+            notable: list[Data] = []
+            found, first = [], self._first
             for chunk in self.chunks():
                 low, high = np.searchsorted(chosen, [first, first + len(chunk)])
                 found.append(chunk[chosen[low:high] - first])

@@ -14,6 +14,9 @@ from .columns import MAX_ONE_HOT, Table
 
 #: Among many categories, one that has fewer rows than this is treated as unseen.
 _LEAST_CATEGORY_ROWS = 8
+#: Among few, an unseen one lies this far outside the range, which widens its intervals by as much
+#: as the column matters.
+_UNSEEN_DISTANCE = 0.05
 
 
 @dataclass
@@ -110,4 +113,5 @@ def _category_rule(column: np.ndarray, targets: np.ndarray, weights: np.ndarray)
     common = {
         c: code.tolist() for (c, k), code in zip(counts.items(), codes, strict=True) if k >= least
     }
-    return {"codes": common, "other": [0.0] * codes.shape[1]}
+    other = -_UNSEEN_DISTANCE / len(counts) if len(counts) <= MAX_ONE_HOT else 0.0
+    return {"codes": common, "other": [other] * codes.shape[1]}

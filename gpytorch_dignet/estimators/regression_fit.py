@@ -59,6 +59,10 @@ def _replicate_freedom(rows: Rows) -> float:
     return float((rows.counts - 1)[rows.squares[:, 0] > 0].sum())
 
 
+def _some(rows: Rows) -> Rows:
+    return rows[:: len(rows) // _CHECKED_ROWS + 1]
+
+
 def _calibration(residuals: Tensor, num_draws: float = math.inf) -> float:
     """The least change of all standard deviations that gives leave-one-out coverage near 95%.
 
@@ -133,8 +137,7 @@ class RegressionFit:
 
         if output.whole.shards:
             fit = ranks.first(lambda: train()[0])
-            surface = fit.refit(output, num_draws, seed, ranks, report)
-            factor = fit._calibration_on(output.rows, surface)
+            surface, factor = fit.condition(output, num_draws, seed, ranks, report)
         else:
             fit, surface, factor = ranks.first(in_memory)
         if not output.rows.known.any():
@@ -205,10 +208,8 @@ class RegressionFit:
         report: Callable[[], object],
         preconditioner: Preconditioner | None = None,
     ) -> tuple[Surface, float]:
-        """Also returns the factor on standard deviations that would calibrate them."""
         if weight_space.suits(len(rows), self.freedom):
-            surface = self._in_passes(Shards.of(rows), 0, rows, 1, num_draws, seed, report)
-            return surface, self._calibration_on(rows, surface)
+            return self._in_passes(Shards.of(rows), 0, rows, 1, num_draws, seed, report)
         (targets, noise), geometry = self._standardised(rows), self.kernel.geometry
         count = num_draws or (127 if len(rows) <= SMALL else 31)
         system = build_system(self._prior(rows), noise, DENSE_SIZE, preconditioner)
@@ -226,7 +227,7 @@ class RegressionFit:
         num_draws: int | None,
         seed: int,
         report: Callable[[], object],
-    ) -> Surface:
+    ) -> tuple[Surface, float]:
         geometry = self.kernel.geometry
 
         def batches() -> Iterator[Batch]:
@@ -238,43 +239,41 @@ class RegressionFit:
         precision = multiplicity / self._standardised(sample)[1]
         space = WeightSpace(self._prior(sample), precision, shards.num_rows, seed, shards.ranks)
         surface = Surface.in_passes(geometry, space, batches, num_draws, report)
-        return replace(surface, offset=self.offset, scale=self.scale)
+        surface = replace(surface, offset=self.offset, scale=self.scale)
+        errors, variance = self._errors(rows := _some(sample), surface)
+        noise = self._standardised(rows)[1].cpu() * self.scale**2
+        kept = (1 - space.temper * variance / noise).clamp_min(0.2)  # as the noise floor ensures
+        return surface, _calibration(errors / kept / (noise + variance / kept).sqrt())
 
-    def refit(
+    def condition(
         self,
         output: Output,
         num_draws: int | None,
         seed: int,
         ranks: Ranks,
         report: Callable[[], object],
-    ) -> Surface:
-        """Condition on all rows, with the hyperparameters as they are."""
+    ) -> tuple[Surface, float]:
+        """Condition on all rows, with the hyperparameters as they are.
+
+        Also returns the factor on all standard deviations that would calibrate them.
+        """
         whole, options = output.whole, (num_draws, seed, report)
         if whole.shards is None:
-            return ranks.first(lambda: self._in_memory(output.rows, *options)[0])
+            return ranks.first(lambda: self._in_memory(output.rows, *options))
         return self._in_passes(
             whole.shards, output.number, output.rows, whole.multiplicity, *options
         )
 
     def _errors(self, rows: Rows, surface: Surface) -> tuple[Tensor, Tensor]:
         """The residuals and latent variances, in the user's units."""
-        mean, variance = surface.moments(surface.locate(rows.x), True)
-        assert variance is not None
-        return rows.targets[:, 0].cpu() - mean, variance
-
-    def _calibration_on(self, rows: Rows, surface: Surface) -> float:
-        """Leave-one-out residuals follow from each row's leverage, which the noise floor bounds."""
-        rows = rows[:: len(rows) // _CHECKED_ROWS + 1]
-        errors, variance = self._errors(rows, surface)
-        noise = self._standardised(rows)[1].cpu() * self.scale**2
-        return _calibration(errors / (noise - variance).maximum(0.2 * noise).sqrt())
+        points = surface.locate(rows.x)
+        return rows.targets[:, 0].cpu() - surface.mean_at(points), surface.variance_at(points)
 
     def noise_variance(self, output: Output, surface: Surface) -> float:
         """That of a new observation of average weight, in the user's units."""
         rows, squares = output.rows, self.level * self.scale**2 * len(output.rows)
         if output.whole.is_pooled:  # cells show neither the noise nor the detail within them
-            rows = output.whole.sample.target(output.number)
-            rows = rows[:: len(rows) // _CHECKED_ROWS + 1]
+            rows = _some(output.whole.sample.target(output.number))
             errors, variance = self._errors(rows, surface)
             squares = max(float(rows.weights @ (errors**2 + variance - rows.known[:, 0])), 0)
         return float((squares + rows.squares.sum()) / rows.weights.sum() + rows.known.mean())

@@ -22,6 +22,7 @@ from .design_surface import DesignSurface, recognise
 from .labels import read_weights
 from .regression_fit import Output, RegressionFit
 from .sensitivity import Sensitivity
+from .surface import Surface
 
 
 class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, DigitalNetEstimator):
@@ -38,7 +39,7 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
             :meth:`DigitalNetInterpolationKernel.from_data`.
         num_draws: the posterior draws S behind every variance and sample. The latent standard
             deviation has a relative standard error of ``1 / sqrt(2 S)``. By default 127 up to
-            4,000 rows, and 31 beyond.
+            4,000 rows, 31 beyond, and 15 where very many rows are solved in passes.
         design_loss: on rows that are a digital net, whether to fit by the ``"marginal"``
             likelihood or by cross-validation, ``"loo"`` or ``"gcv"``, which agree there.
         device: where torch computes.
@@ -162,6 +163,7 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
     ) -> None:
         self._fits, self.surfaces_, steps = [], [], []
         options = self._encoded_bounds(), self.layout, self.num_draws, seed, self._ranks, report
+        surface: Surface | DesignSurface
         for output in self._outputs():
             if design:
                 y, known = output.rows.targets[:, 0], float(output.rows.known[0])
@@ -222,7 +224,7 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         rows, design = self._set.sample, self._design()
         if self._fits and all(rows.mostly_within(fit.kernel.geometry) for fit in self._fits):
             self.surfaces_ = [
-                fit.refit(output, self.num_draws, seed, self._ranks, report)
+                fit.condition(output, self.num_draws, seed, self._ranks, report)[0]
                 for fit, output in zip(self._fits, self._outputs(), strict=True)
             ]
         elif self.is_design_ and design:

@@ -19,7 +19,7 @@ from ..solver.system import IterativeSystem, System
 from ..solver.weight_space import Batches, WeightSpace
 
 #: The errors, in posterior standard deviations, that solves may leave in a draw, and in the mean:
-#: of small data, of most data, and of large or nearly noiseless tables, where each digit takes seconds.
+#: of small data, of most data, and of huge or noiseless data, where each digit takes seconds.
 DRAW_TOLERANCE, _SMALL_TOLERANCE, _MEAN_TOLERANCE, _SLOW_TOLERANCE = 0.3, 0.02, 0.07, 0.2
 #: Data of at most this many rows are cheap, and get more steps, draws and digits.
 SMALL = 4000
@@ -99,7 +99,7 @@ class Surface:
     def locate(self, x: Tensor) -> Tensor:
         return self.geometry.input_map(x.to(self.mean.device))
 
-    def _mean(self, points: Tensor) -> Tensor:
+    def mean_at(self, points: Tensor) -> Tensor:
         return (
             self.offset + self.scale * gather(self.geometry.layout, points, self.mean)[:, 0].cpu()
         )
@@ -109,8 +109,13 @@ class Surface:
         parts = [gather(self.geometry.layout, points, block) for block in self.draws]
         return torch.cat(parts, dim=1).cpu().double().mul_(self.scale)
 
+    def variance_at(self, points: Tensor) -> Tensor:
+        parts = (gather(self.geometry.layout, points, block) for block in self.draws)
+        lengths = torch.stack([torch.linalg.vector_norm(part, dim=1) for part in parts])
+        return (self.scale * lengths.cpu().double()).square().sum(0)
+
     def moments(self, points: Tensor, with_variance: bool) -> tuple[Tensor, Tensor | None]:
-        return self._mean(points), self._root(points).square_().sum(1) if with_variance else None
+        return self.mean_at(points), self.variance_at(points) if with_variance else None
 
     def covariance(self, points: Tensor) -> Tensor:
         root = self._root(points)
@@ -123,14 +128,14 @@ class Surface:
 
         def evaluate(x: Tensor) -> Tensor:
             points = self.locate(x)
-            return torch.addmm(self._mean(points).unsqueeze(1), self._root(points), mix)
+            return torch.addmm(self.mean_at(points).unsqueeze(1), self._root(points), mix)
 
         return evaluate
 
     def _values(self, x: Tensor) -> Tensor:
         """The mean, and then the deviations from it, (n, 1 + S)."""
         points = self.locate(x)
-        return torch.cat([self._mean(points).unsqueeze(1), self._root(points)], dim=1)
+        return torch.cat([self.mean_at(points).unsqueeze(1), self._root(points)], dim=1)
 
     def average(self, box: Tensor, effort: int) -> tuple[float, float]:
         """The mean and standard deviation of the average over a box (2, d).

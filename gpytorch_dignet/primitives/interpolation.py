@@ -29,10 +29,7 @@ def pad_to_lanes(values: Tensor) -> Tensor:
 
 def stencil(layout: Layout, points: Tensor) -> tuple[Tensor, Tensor]:
     """Return W's indices within each net and its weights, both (n, R, corners), in torch."""
-    arrays = layout.columns, layout.digits, layout.shifts, layout.placements, layout.gains
-    columns, digits, shifts, placements, gains = (
-        torch.as_tensor(array, device=points.device) for array in arrays
-    )
+    columns, digits, shifts, placements, gains = layout.on(points.device)[:5]
     place = torch.einsum("rab,rbn->nra", placements[..., :-1], points.double()[columns])
     extent = (1 << digits) - int(layout.linear)
     place = (place + placements[..., -1]).clamp(0, 1) * extent
@@ -53,7 +50,7 @@ def _chunks(layout: Layout, count: int, cost: int) -> Iterator[slice]:
 
 
 def _starts(layout: Layout, like: Tensor) -> Tensor:
-    return torch.as_tensor(layout.starts[:-1, None], device=like.device)
+    return layout.on(like.device)[6][:-1, None]
 
 
 def table_stencil(layout: Layout, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -45,6 +45,7 @@ class Layout:
     gains: np.ndarray  # (R,)
     linear: bool
     _groups: dict[int, list[tuple[slice, Layout]]] = field(default_factory=dict, init=False)
+    _tensors: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
 
     @classmethod
     def from_nets(cls, nets: Sequence[Net], linear: bool = True) -> Layout:
@@ -66,7 +67,10 @@ class Layout:
         return Layout(*per_axis, self.gains[nets], self.linear)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self)} | {"_groups": {}}
+        return {f.name: getattr(self, f.name) for f in fields(self)} | {
+            "_groups": {},
+            "_tensors": {},
+        }
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -97,6 +101,13 @@ class Layout:
         """Everything that compiled code needs, as one argument."""
         per_axis = self.columns, self.digits, self.shifts, self.placements
         return *per_axis, self.gains, self.num_axes, self.starts, bool(self.linear)
+
+    @torch.inference_mode(False)
+    def on(self, device: torch.device) -> list[Tensor]:
+        """The first seven of ``arrays`` for the torch forms, copied to each device once."""
+        if device not in self._tensors:
+            self._tensors[device] = [torch.tensor(a, device=device) for a in self.arrays[:7]]
+        return self._tensors[device]
 
     def groups(self, like: Tensor) -> list[tuple[slice, Layout]]:
         """Split the nets into runs that are handled together, with their rows of a table."""

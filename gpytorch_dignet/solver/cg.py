@@ -10,7 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..primitives import runtime
+
 Map = Callable[[Tensor], Tensor]
+_STEPS_PER_CHECK = 8
 
 
 class ConvergenceError(RuntimeError):
@@ -60,11 +63,21 @@ class BlockCG:
 
 
 def _pseudo_inverse(gram: Tensor) -> Tensor:
-    """Invert in float64, leaving out the directions that are zero or have become dependent."""
+    """Invert in float64, leaving out the directions that are zero or have become dependent.
+
+    The real part of ``(G + i c)^-1`` is ``G / (G^2 + c^2)``. Unlike an eigendecomposition, it
+    makes no device report to the host.
+    """
     scale = gram.diagonal().double().rsqrt().nan_to_num(0, 0, 0)
     scale = scale * scale.unsqueeze(1)
-    cutoff = 10 * torch.finfo(gram.dtype).eps
-    return scale * torch.linalg.pinv((gram * scale).nan_to_num(0), rtol=cutoff, hermitian=True)
+    unit = ((gram + gram.T) / 2 * scale).nan_to_num(0).to(torch.complex128)
+    unit.diagonal().add_(10j * torch.finfo(gram.dtype).eps * unit.norm().clamp_min(1))
+    return scale * torch.linalg.inv_ex(unit).inverse.real
+
+
+def is_checked(step: int, like: Tensor) -> bool:
+    """Whether to test for convergence after this step. Off the CPU, each test stalls the device."""
+    return runtime.is_compiled(like) or step % _STEPS_PER_CHECK == _STEPS_PER_CHECK - 1
 
 
 class LanczosCG:
@@ -78,8 +91,8 @@ class LanczosCG:
     def __init__(self, matmul: Map, precondition: Map, rhs: Tensor) -> None:
         self._matmul, self._precondition = matmul, precondition
         self.solution, self._residual = torch.zeros_like(rhs), rhs.clone()
-        self._direction = precondition(rhs).clone()
-        self.energy = self._initial_energy = column_dots(rhs, self._direction)
+        self._direction = precondition(self._residual).clone()
+        self.energy = self._initial_energy = column_dots(self._residual, self._direction)
         self.inv_quad = torch.zeros_like(self.energy)
         self._history: list[Tensor] = []
 

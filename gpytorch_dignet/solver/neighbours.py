@@ -17,7 +17,6 @@ from ..primitives.runtime import compiled
 from .covariance import NetCovariance
 
 Array = Any
-NUM_NEIGHBOURS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +63,7 @@ def _locations(nets: NetCovariance) -> np.ndarray:
     return features[used].T * density[used]
 
 
-def find_neighbours(terms: list[NetCovariance]) -> Neighbours:
+def find_neighbours(terms: list[NetCovariance], count: int) -> Neighbours:
     """Search in the metric of the nets' resolution.
 
     A training loop asks about the same rows at each step, so each layout keeps its last answer.
@@ -72,8 +71,8 @@ def find_neighbours(terms: list[NetCovariance]) -> Neighbours:
     layout, locations = terms[0].layout, np.ascontiguousarray(np.hstack([*map(_locations, terms)]))
     key = hashlib.sha256(locations.data).digest()
     last = _last_found.get(layout)
-    if last is None or last[0] != key:
-        last = _last_found[layout] = key, Neighbours.find(locations, NUM_NEIGHBOURS)
+    if last is None or last[0] != key or last[1].sets.shape[1] != count + 1:
+        last = _last_found[layout] = key, Neighbours.find(locations, count)
     return last[1]
 
 

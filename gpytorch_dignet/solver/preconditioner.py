@@ -18,6 +18,8 @@ from .neighbours import find_neighbours
 from .whitener import DiagonalWhitener, SparseWhitener
 
 _CHUNK = 4096
+#: The most entries in the sketch of a strong preconditioner.
+_STRONG_BASIS = 1 << 26
 #: In float32, dividing a direction by more than this could leave it negative.
 _MAX_GAIN = 3e6
 #: Nets whose entries take at most this many look-ups are cheap: few columns, and smooth spectra.
@@ -31,18 +33,22 @@ def has_cheap_entries(covariance: Covariance) -> bool:
 
 
 class Preconditioner:
-    """Applies ``P^-1 = B (I + U diag(gains) U^T)^-1 B^T`` to rows in the given ``order``."""
+    """Applies ``P^-1 = B (I + U diag(gains) U^T)^-1 B^T`` to rows in the given ``order``.
 
-    def __init__(self, covariance: Covariance, noise: Tensor) -> None:
-        nets = covariance.nets()
+    A ``strong`` one costs several times as much to build, and has the same order.
+    """
+
+    def __init__(self, covariance: Covariance, noise: Tensor, strong: bool = False) -> None:
+        nets, self._is_strong = covariance.nets(), strong
         self.is_cheap = has_cheap_entries(covariance)
         self.order: Tensor | None = None
         self.whitener: DiagonalWhitener | SparseWhitener = DiagonalWhitener(noise)
-        rank = min(64 if self.is_cheap else 128, len(noise))
+        rank = 64 if self.is_cheap else 128
+        rank = min(max(min(_STRONG_BASIS // len(noise), 512) * strong, rank), len(noise))
         self._basis, self._gains = _sketch(covariance, self.whitener, noise, rank)
         left = self._gains[0] if len(self._gains) == rank else 0
-        if nets and left > (_CHEAP_THRESHOLD if self.is_cheap else _DEAR_THRESHOLD):
-            neighbours = find_neighbours(nets)
+        if strong or (nets and left > (_CHEAP_THRESHOLD if self.is_cheap else _DEAR_THRESHOLD)):
+            neighbours = find_neighbours(nets, 25 if strong else 10)
             self.order = torch.from_numpy(neighbours.order).to(noise.device)
             noise = noise[self.order]
             # Falling just short of the sketch keeps the remainder positive definite.
@@ -59,6 +65,11 @@ class Preconditioner:
     def is_slow(self) -> bool:
         """Whether the system is ill-conditioned in many dimensions, where nothing helps much."""
         return self.order is not None and not self.is_cheap
+
+    @property
+    def can_be_stronger(self) -> bool:
+        """Smooth functions of few columns with little noise need more neighbours and rank."""
+        return self.order is not None and self.is_cheap and not self._is_strong
 
     def low_rank_power(self, values: Tensor, exponent: float = -1) -> Tensor:
         """Multiply by a power of ``I + U diag(gains) U^T``."""

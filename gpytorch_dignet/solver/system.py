@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..primitives.interpolation import LANES
-from .cg import BlockCG, ConvergenceError, LanczosCG, column_dots
+from .cg import BlockCG, ConvergenceError, LanczosCG, column_dots, is_checked
 from .covariance import Covariance
 from .preconditioner import Preconditioner
 
@@ -21,6 +21,8 @@ _QUADRATIC_TOLERANCE = 1e-3
 #: Rows times probes, which sets the standard error per row of the log-determinant.
 _PROBE_BUDGET = 400_000
 _FLOAT32_PASS = 300
+#: A solve that takes this many steps is worth a stronger preconditioner.
+_PATIENCE = 70
 
 
 class Terms(NamedTuple):
@@ -129,10 +131,15 @@ class IterativeSystem:
             scale = sizes.sqrt().clamp_min(1e-150)
             target = (0.8 * goal / scale**2).clamp_min(1e-8 if dtype == torch.float32 else 0)
             cg = self._block_cg((residual / scale).to(dtype))
-            for _ in range(budget if dtype == torch.float64 else min(budget, _FLOAT32_PASS)):
+            most = budget if dtype == torch.float64 else min(budget, _FLOAT32_PASS)
+            for step in range(most):
                 cg.step()
                 budget -= 1
-                if not (self._size(cg.residual) > target).any():
+                if is_checked(step, rhs) and not (self._size(cg.residual) > target).any():
+                    break
+                if step == _PATIENCE and self.preconditioner.can_be_stronger:
+                    self.preconditioner = Preconditioner(self.covariance, self.noise, strong=True)
+                    excess = math.inf
                     break
             solution = solution + cg.solution * scale
 
@@ -148,9 +155,10 @@ class IterativeSystem:
         image = self._matmul(start) if start.any() else start
         gain = (column_dots(rhs, start) / column_dots(image, start)).nan_to_num(0, 0, 0)
         cg = self._block_cg(rhs - image * gain)
-        for _ in range(most):
+        goal = tolerance**2 * self.preconditioner.leverage
+        for step in range(most):
             cg.step()
-            if self._size(cg.residual).mean() <= tolerance**2 * self.preconditioner.leverage:
+            if is_checked(step, rhs) and self._size(cg.residual).mean() <= goal:
                 break
         return self._unsort(torch.addcmul(cg.solution if smooth else cg.iterate, start, gain))
 
@@ -180,10 +188,10 @@ class IterativeSystem:
         power = self.preconditioner.low_rank_power
         for dtype, most in (torch.float32, _FLOAT32_PASS), (torch.float64, MAX_ITERATIONS):
             cg = LanczosCG(self._whitened, power, rhs.to(dtype).contiguous())
-            for _ in range(most):
+            for step in range(most):
                 cg.step()
                 goal = _QUADRATIC_TOLERANCE * cg.inv_quad.minimum(caps) + 1e-12 * cg.inv_quad
-                if not (cg.energy > goal).any():
+                if is_checked(step, rhs) and not (cg.energy > goal).any():
                     break
             solution = cg.solution.double()
             residual = rhs - self._whitened(solution)

@@ -24,16 +24,20 @@ from .ranks import Ranks
 
 #: Rows of a batch. No batch crosses a multiple of this in the numbering of all ranks' rows.
 BATCH_ROWS = 1 << 17
-_MAX_LANDMARKS, _WATCHED_ROWS, _MAX_PASSES, _CHECK_EVERY = 4096, 4096, 1000, 3
-#: The fall in a squared residual that float32 can follow before it must be recomputed.
-_FLOAT32_REACH = 1e-9
+_MAX_LANDMARKS, _WATCHED_ROWS, _MAX_CHECKS, _CHECK_EVERY = 4096, 4096, 300, 3
+#: The residual is recomputed once its square falls by this much. Sums of smooth values over many
+#: rows round worst, and the first residual is the smoothest.
+_FLOAT32_REACH, _FIRST_REACH = 1e-3, 0.1
 #: A coefficient's diagonal entry is scaled up by this, since many nets share each direction.
 _OVERLAP = 60
+_PIECE = 1 << 14
+#: The passes grow as the root of the largest eigenvalue that the landmarks miss. This bounds it.
+_MAX_MISSED = 1000
 
 
 def suits(num_rows: int, freedom: float) -> bool:
     """Whether rows that are in memory, and determine this many parameters, solve quicker here."""
-    return num_rows >= 1 << 15 and freedom <= min(num_rows / 5, 6 * _MAX_LANDMARKS)
+    return num_rows >= 30_000 and freedom <= min(num_rows / 5, 6 * _MAX_LANDMARKS)
 
 
 class Batch(NamedTuple):
@@ -72,6 +76,10 @@ class WeightSpace:
         sample: the prior on a sample of all ranks' rows.
         precision: the total precision of the rows that each of those stands for.
         num_rows: the number of all rows, which sets that of the landmarks.
+
+    Attributes:
+        temper: a factor on every precision. It is below one where the noise is so small that the
+            solve would take many hundreds of passes, and then the posterior errs on the wide side.
     """
 
     def __init__(
@@ -87,18 +95,22 @@ class WeightSpace:
             rows = counts.nonzero()[:, 0]
             return sample.take(rows), counts[rows].float()
 
-        self._watched, draws = choose(_WATCHED_ROWS), min(int(2.5 * num_rows**0.5), _MAX_LANDMARKS)
-        landmarks, counts = choose(draws)
-        ridge = draws / total / counts
-        few = torch.arange(0, len(ridge), 3, device=ridge.device)
-        unexplained = 1 / _inverse_with_ridge(landmarks.take(few), ridge[few]).diagonal()
-        # No direction that the landmarks miss is much larger than this.
-        cap, spectrum = float(unexplained.mean()) * total / draws, sample.spectrum.float()
-        diagonal = 1 + 1 / (1 / (_OVERLAP * total * spectrum) + 1 / cap)
-        self._landmarks = NetCovariance(self._layout, landmarks.points, spectrum / diagonal)
-        self._inverse = _inverse_with_ridge(self._landmarks, ridge)
-        self._prior = 1 / diagonal.unsqueeze(1)
-        self._scale = self._landmarks.spectrum.sqrt().unsqueeze(1)
+        self._watched, spectrum = choose(_WATCHED_ROWS), sample.spectrum.float()
+        draws = min(int(2.5 * num_rows**0.5), _MAX_LANDMARKS)
+        while True:
+            landmarks, counts = choose(draws)
+            ridge, few = draws / total / counts, torch.arange(0, len(counts), 3).to(counts.device)
+            unexplained = 1 / _inverse_with_ridge(landmarks.take(few), ridge[few]).diagonal()
+            missed = float(unexplained.mean()) * total / draws
+            if missed < _MAX_MISSED / 2.5 or draws == _MAX_LANDMARKS:
+                break
+            draws = min(2 * draws, _MAX_LANDMARKS)
+        self.temper = min(_MAX_MISSED / missed, 1)
+        diagonal = 1 + self.temper / (1 / (_OVERLAP * total * spectrum) + 1 / missed)
+        self._prior, self._scale = 1 / diagonal.unsqueeze(1), (spectrum / diagonal).sqrt()[:, None]
+        self._scale64 = self._scale.double()
+        self._landmarks = NetCovariance(self._layout, landmarks.points, self._scale64[:, 0] ** 2)
+        self._inverse = _inverse_with_ridge(self._landmarks, ridge / self.temper)
 
     def tables(self, coefficients: Tensor, out: Tensor | None = None) -> Tensor:
         out = runtime.empty(coefficients, *coefficients.shape) if out is None else out
@@ -116,18 +128,25 @@ class WeightSpace:
         work: Tensor,
     ) -> Tensor:
         """Return ``Phi^T weigh(Phi @ coefficients)`` over all ranks' rows, in the workspace."""
-        tables, sums = self.tables(coefficients, work[0]), work[1].zero_()
+        tables, sums = self.tables(coefficients, work[0]), work[2].zero_()
         for batch in batches():
-            values = weigh(batch, self._gather(batch.points, tables))
+            precision, weighted = batch.precision * self.temper, batch.weighted * self.temper
+            tempered = batch._replace(precision=precision, weighted=weighted)
+            values = weigh(tempered, self._gather(batch.points, tables))
             interpolation.scatter(self._layout, batch.points, values, add_to=sums)
         return transform_tables_(self._ranks.sum_(sums), self._layout.starts).mul_(self._scale)
 
     def _precondition(self, residual: Tensor, work: Tensor) -> Tensor:
-        points = self._landmarks.points
-        values = self._inverse @ self._gather(points, self.tables(residual, work[0])).double()
-        sums = interpolation.scatter(self._layout, points, values.float(), work[0].zero_())
-        transform_tables_(sums, self._layout.starts)
-        return torch.addcmul(residual, sums, self._scale, value=-1, out=sums)
+        """In float64, since all but a ten-millionth of the smoothest directions may cancel."""
+        points, starts = self._landmarks.points, self._layout.starts
+        wide = work[:2].flatten().view(torch.float64).view_as(residual)
+        tables = transform_tables_(wide.copy_(residual).mul_(self._scale64), starts)
+        values = self._inverse @ self._gather(points, tables)
+        transform_tables_(interpolation.scatter(self._layout, points, values, wide.zero_()), starts)
+        pieces = (tensor.split(_PIECE) for tensor in (residual, wide, self._scale64, work[2]))
+        for whole, explained, scale, out in zip(*pieces, strict=True):
+            out.copy_(whole.double().addcmul_(explained, scale, value=-1))
+        return work[2]
 
     def _normal(self, block: int, stream: int, count: int) -> Tensor:
         """Numbers that do not depend on how the rows are shared among ranks."""
@@ -168,7 +187,7 @@ class WeightSpace:
         passes moved the values at some watched rows.
         """
         work, (watched, counts) = (
-            runtime.empty(self._scale, 2, self._layout.size, LANES),
+            runtime.empty(self._scale, 3, self._layout.size, LANES),
             self._watched,
         )
 
@@ -182,27 +201,27 @@ class WeightSpace:
 
         limits = self._scale.new_full((LANES,), tolerances[1] ** 2)
         limits[0] = tolerances[block > 0] ** 2
-        solution, passes = self._prior_draws(block) if start is None else start, 0
-        while passes < _MAX_PASSES:
+        solution = self._prior_draws(block) if start is None else start
+        seen = [watch(solution)]
+        while len(seen) <= _MAX_CHECKS:
             residual = self._residual(batches, block, solution, work)
             cg = LanczosCG(product, partial(self._precondition, work=work), residual)
-            base, reach, spent = watch(solution), _FLOAT32_REACH * cg.energy, 0.0
-            moves = [torch.zeros_like(base)]
-            while passes < _MAX_PASSES and not spent:
+            reach = cg.energy * (_FLOAT32_REACH if len(seen) > 1 else _FIRST_REACH)
+            base, spent = seen[-1], 0.0
+            while len(seen) <= _MAX_CHECKS and not spent:
                 for _ in range(_CHECK_EVERY):
                     cg.step()
-                passes += _CHECK_EVERY
-                earlier = moves[2 * len(moves) // 3]
-                moves.append(watch(cg.solution))
-                variance = counts @ (base + moves[-1])[:, 1:].square().mean(1)
-                open_ = ~(counts @ (moves[-1] - earlier).square() <= limits * variance)
-                verdict = torch.stack([open_.any(), (open_ & (cg.energy < reach)).any()])
+                earlier = seen[2 * len(seen) // 3]
+                seen.append(base + watch(cg.solution))
+                variance = counts @ seen[-1][:, 1:].square().mean(1)
+                open_ = ~(counts @ (seen[-1] - earlier).square() <= limits * variance)
+                verdict = torch.stack([open_.any(), (cg.energy < reach).any()])
                 unsettled, spent = self._ranks.sum_(verdict.float()).tolist()
                 if not unsettled:
                     return cg.solution.add_(solution)
             solution = cg.solution.add_(solution)
             del cg
         raise ConvergenceError(
-            f"Conjugate gradients did not converge in {_MAX_PASSES} passes over the rows. If the "
+            f"Conjugate gradients did not converge in {_MAX_CHECKS * _CHECK_EVERY} passes. If the "
             "targets have no noise, state a small one with noise=, or fit on fewer rows."
         )

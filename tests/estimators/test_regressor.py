@@ -6,7 +6,6 @@ import torch
 from sklearn.metrics import r2_score
 
 from gpytorch_dignet import DigitalNetGPRegressor
-from gpytorch_dignet.estimators import rows
 from gpytorch_dignet.estimators.surface import Surface
 from tests.reference import dense_kernel, dense_posterior
 
@@ -168,15 +167,13 @@ def test_refuses_bad_noise(noise):
         DigitalNetGPRegressor().fit(*sample(10)[:2], noise=noise)
 
 
-def test_pooling_dense_rows_keeps_the_posterior(monkeypatch):
+def test_pooling_noisy_rows_keeps_the_accuracy():
     x, y, _ = sample(200_000, noise=0.5)
     model, (test_x, _, truth) = DigitalNetGPRegressor(num_draws=63).fit(x, y), sample(500, seed=1)
     mean, std = model.predict(test_x, return_std=True, include_noise=False)
-    assert len(model._rows.pooled(model.surfaces_[0].geometry)) < 100_000
-    assert np.mean(abs(mean - truth) < 1.96 * std) > 0.9
-    monkeypatch.setattr(rows, "_POOLING_ROWS", 10**9)
-    whole = model.partial_fit(x[:1], y[:1]).predict(test_x, return_std=True, include_noise=False)
-    assert np.std((mean - whole[0]) / std) < 0.3 and abs(np.median(std / whole[1]) - 1) < 0.1
+    assert len(model.to_gpytorch().train_targets) < 50_000
+    assert np.mean(abs(mean - truth) < 1.96 * std) > 0.9 and np.std(mean - truth) < 0.02
+    np.testing.assert_allclose(model.noise_variance_, 0.25, rtol=0.03)
 
 
 def test_an_even_grid_is_not_taken_for_a_design():
