@@ -106,3 +106,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=int(size))
     for check in checks.split(","):
         globals()[check]()
+    dist.destroy_process_group()
