@@ -43,12 +43,14 @@ class Cells:
     They do not depend on the order of the rows, or on how ranks share them.
 
     Attributes:
+        strays: rows far from the rest, kept as they are so that the cells stay fine.
         box: the lows and highs, (2, d).
         log_lengths: the extra digits that each column merits.
         depth: the digits that name a cell.
     """
 
     rows: Rows
+    strays: Rows
     box: np.ndarray
     log_lengths: np.ndarray
     depth: int = _ALL_DIGITS
@@ -64,32 +66,39 @@ class Cells:
         keys = keys[order]
         return rows[order], self.depth - np.frexp(keys[1:] ^ keys[:-1])[1]
 
-    def _with(self, parts: list[Rows]) -> Cells:
-        rows = Rows.join(parts)
-        ends = np.vstack([self.box, *(end.numpy() for end in rows.x.aminmax(dim=0))])
-        cells = dataclasses.replace(self, box=np.stack([ends.min(0), ends.max(0)]))
-        rows, shared = cells._sorted(rows)
-        depth = int(np.count_nonzero(_occupied(shared, self.depth) <= MAX_CELLS)) - 1
-        return dataclasses.replace(cells, rows=rows.pooled(shared < depth), depth=depth)
+    def reaching(self, sample: np.ndarray) -> Cells:
+        """Widen the box to where a sample of all the rows lies, leaving out any far outliers."""
+        low, high = np.quantile(sample, [0.005, 0.995], axis=0)
+        near = sample.clip(low - (high - low) / 2, high + (high - low) / 2)
+        ends = np.vstack([self.box, np.where(near == sample, sample, low)])
+        return dataclasses.replace(self, box=np.stack([ends.min(0), ends.max(0)]))
 
-    def with_shared(self, rows: Rows) -> Cells:
+    def with_shared(self, *parts: Rows) -> Cells:
         """Add rows that every rank has."""
-        return self._with([self.rows, rows])
+        rows, (low, high) = Rows.join([self.rows, self.strays, *parts]), torch.tensor(self.box)
+        slack = 1e-9 * (high - low)  # for the rounding of centroids
+        inside = ((rows.x >= low - slack) & (rows.x <= high + slack)).all(1)
+        strays, (rows, shared) = rows[~inside], self._sorted(rows if inside.all() else rows[inside])
+        depth = int(np.count_nonzero(_occupied(shared, self.depth) <= MAX_CELLS)) - 1
+        return Cells(rows.pooled(shared < depth), strays, self.box, self.log_lengths, depth)
 
     def with_own(self, chunks: Iterable[Rows], ranks: Ranks) -> Cells:
         """Add the rows that each rank has of its own."""
+        empty = dataclasses.replace(self, rows=self.rows[:0], strays=self.strays[:0])
 
         def pool() -> Cells:
-            cells, waiting = dataclasses.replace(self, rows=self.rows[:0]), []
+            cells, waiting = empty, []
             for chunk in chunks:
                 waiting.append(chunk)
                 if sum(map(len, waiting)) >= MAX_CELLS:
-                    cells, waiting = cells._with([cells.rows, *waiting]), []
-            return cells._with([cells.rows, *waiting]) if waiting else cells
+                    cells, waiting = cells.with_shared(*waiting), []
+            return cells.with_shared(*waiting) if waiting else cells
 
-        parts = [part for part in (self, *ranks.each(pool)) if len(part.rows)]
-        coarsest = min(parts, key=lambda part: part.depth)
-        return coarsest if len(parts) == 1 else coarsest._with([part.rows for part in parts])
+        parts = [part for part in (self, *ranks.each(pool)) if len(part.rows) or len(part.strays)]
+        if len(parts) == 1:
+            return parts[0]
+        coarsest = dataclasses.replace(empty, depth=min(part.depth for part in parts))
+        return coarsest.with_shared(*(rows for part in parts for rows in (part.rows, part.strays)))
 
     def for_fitting(self) -> tuple[Rows, bool]:
         """Merge on while that loses little but noise. Also says if unequal places were pooled.
@@ -111,13 +120,14 @@ class Cells:
         if total < _LEAST_ROWS_PER_CELL * len(best):
             best, depth = rows, self.depth
         if depth == _ALL_DIGITS:
-            return best, False
+            return Rows.join([best, self.strays]), False
         # What varies within the finest cells measures the noise only if merging found them quiet.
         measured = (
             best is not rows and total > _LEAST_ROWS_PER_CELL * len(rows) and not rows.known.any()
         )
         level = measured * rows.squares.sum(0) / max(total - len(rows), 1)
-        return dataclasses.replace(best, squares=torch.outer(best.counts - 1, level)), True
+        best = dataclasses.replace(best, squares=torch.outer(best.counts - 1, level))
+        return Rows.join([best, self.strays]), True
 
 
 def _occupied(shared: np.ndarray, depth: int) -> np.ndarray:

@@ -24,11 +24,11 @@ from ..solver.ranks import Ranks
 from ..solver.sites import Sites, prior_offsets
 from ..solver.training import optimise
 from ..solver.weight_space import Batch, WeightSpace
-from .regression_fit import DENSE_SIZE, stages
 from .rows import Rows
 from .shards import Shards
 from .spool import spooled
-from .surface import DRAW_TOLERANCE, Surface
+from .stages import stages
+from .surface import DENSE_SIZE, DRAW_TOLERANCE, Surface
 from .training_set import TrainingSet
 
 #: The sites have settled when an update moves the means by this many standard deviations.

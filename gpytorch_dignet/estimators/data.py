@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.utils import check_consistent_length
 from torch.utils.data import DataLoader
 
@@ -26,7 +27,7 @@ def unloaded(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
         return X, y, sample_weight
     if y is not None or sample_weight is not None:
         raise ValueError("With a DataLoader, put y and any weights in its batches.")
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):  # a loader draws seeds
         spools: list[Spool] = []
         for batch in X:
             sizes = [len(spools)] if spools else [2, 3]

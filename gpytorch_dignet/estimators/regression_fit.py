@@ -6,21 +6,17 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import gpytorch
 import numpy as np
 import scipy.stats
-import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
-from .. import limits
 from ..kernels.interpolation_kernel import DigitalNetInterpolationKernel
 from ..models.exact import DigitalNetGP
-from ..planning.pilot import Pilot, trainable
-from ..planning.proposals import training_rows
+from ..planning.pilot import trainable
 from ..solver import weight_space
 from ..solver.covariance import NetCovariance
 from ..solver.preconditioner import Preconditioner
@@ -30,28 +26,12 @@ from ..solver.training import Regression, optimise
 from ..solver.weight_space import Batch, WeightSpace
 from .rows import Rows
 from .shards import Shards
-from .surface import SMALL, Surface
-from .training_set import TrainingSet
+from .stages import stages
+from .surface import DENSE_SIZE, SMALL, Surface
+from .training_set import Output
 
-#: Rows, most steps and step size. The first stage moves far, and the last adjusts to more rows.
-STAGES = ((16_000, 6, 0.45), (120_000, 3, 0.25))
-#: Systems of up to this many rows are solved with a Cholesky factor.
-DENSE_SIZE = 400
 #: Of very many rows, the residuals at about this many set the noise.
 _CHECKED_ROWS = 50_000
-
-
-def stages(pilot: Pilot, x: Tensor, seed: int) -> list[tuple[np.ndarray, int, float]]:
-    """The rows, most steps and step size of each stage of training."""
-    rng, input_map = np.random.default_rng(seed), pilot.kernel.geometry.input_map
-    (first, steps, rate), (last, more, slower) = STAGES
-    if len(x) <= 1.25 * first:
-        return [(np.arange(len(x)), (steps + more) * (3 if len(x) <= SMALL else 1), rate)]
-    patches = input_map if pilot.is_ladder else None
-    subsets = (
-        training_rows(rng, patches, x, count) for count in (first * (1 + pilot.is_ladder), last)
-    )
-    return list(zip(subsets, (steps, more), (rate, slower), strict=True))
 
 
 def _replicate_freedom(rows: Rows) -> float:
@@ -75,28 +55,6 @@ def _calibration(residuals: Tensor, num_draws: float = math.inf) -> float:
     low, high = np.quantile(residuals.abs().numpy(force=True), [0.95 - slack, 0.95 + slack])
     critical = scipy.stats.t.ppf(0.975, num_draws)  # if draws gave the residuals' scales
     return float(np.clip(np.clip(1, low / critical, high / critical), 0.5, 2))
-
-
-@dataclass
-class Output:
-    """One target of a training set, on a device."""
-
-    whole: TrainingSet
-    number: int
-    device: str | torch.device
-
-    @cached_property
-    def rows(self) -> Rows:
-        return self.whole.rows.target(self.number).to(self.device)
-
-    def all_rows(self) -> Rows:
-        if (shards := self.whole.shards) is None:
-            return self.rows
-        if shards.ranks.distributed:
-            raise ValueError("An ExactGP needs every row, but these are spread over ranks.")
-        size = 16 * shards.num_rows * (self.rows.x.shape[1] + 5)
-        limits.require_memory(size, "An ExactGP on every row", "Predict with the estimator.")
-        return Rows.join([rows.target(self.number) for _, rows in shards.batches(self.device)])
 
 
 @dataclass

@@ -20,9 +20,10 @@ from .columns import read_table, to_numpy
 from .data import Data, Source
 from .design_surface import DesignSurface, recognise
 from .labels import read_weights
-from .regression_fit import Output, RegressionFit
+from .regression_fit import RegressionFit
 from .sensitivity import Sensitivity
 from .surface import Surface
+from .training_set import Output
 
 
 class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, DigitalNetEstimator):

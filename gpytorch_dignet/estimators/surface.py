@@ -23,6 +23,8 @@ from ..solver.weight_space import Batches, WeightSpace
 DRAW_TOLERANCE, _SMALL_TOLERANCE, _MEAN_TOLERANCE, _SLOW_TOLERANCE = 0.3, 0.02, 0.07, 0.2
 #: Data of at most this many rows are cheap, and get more steps, draws and digits.
 SMALL = 4000
+#: Systems of up to this many rows are solved with a Cholesky factor.
+DENSE_SIZE = 400
 _RULES, _SOBOL_POINTS, _SOBOL_DRAWS = 8, 1 << 12, 48
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import limits
 from ..planning.ladder import aspect
 from ..planning.pilot import Survey
 from ..solver.ranks import Ranks
@@ -51,7 +52,7 @@ class TrainingSet:
         total, rng = self.num_rows + num_rows, np.random.default_rng([seed, self.num_rows])
 
         def thinned(rows: Rows, stands_for: int) -> Rows:
-            share = SAMPLE_ROWS / total * stands_for / max(min(stands_for, SAMPLE_ROWS), 1)
+            share = SAMPLE_ROWS / total * stands_for / max(float(rows.counts.sum()), 1)
             keep = rng.random(len(rows)) < share
             if len(rows):  # the nets must still reach every row, and see every class
                 for matrix in (rows.x, -rows.x, rows.targets):
@@ -60,6 +61,8 @@ class TrainingSet:
 
         both = Rows.join([thinned(self.sample, self.num_rows), thinned(sample, num_rows)]).merged()
         bulk = self.bulk or ranks.first(lambda: _empty_bulk(both, bounds, layout, seed, ranks))
+        if isinstance(bulk, Cells):
+            bulk = bulk.reaching(both.x.numpy())
         if self.bulk is None and self.num_rows:
             bulk = bulk.with_shared(self.sample)
         return TrainingSet(both, total, bulk.with_own(chunks, ranks))
@@ -98,9 +101,30 @@ class TrainingSet:
         if not isinstance(self.bulk, Cells):
             return bounds, "table" if self.bulk else layout
         ends = self.bulk.box.T if bounds is None else np.c_[self.bulk.box.T, bounds]
-        return np.c_[ends.min(1), ends.max(1)] if np.ptp(
-            ends, axis=1
-        ).all() else None, "coordinates"
+        bounds = np.c_[ends.min(1), ends.max(1)] if np.ptp(ends, axis=1).all() else None
+        return bounds, layout if len(self.bulk.strays) else "coordinates"
+
+
+@dataclass
+class Output:
+    """One target of a training set, on a device."""
+
+    whole: TrainingSet
+    number: int
+    device: str | torch.device
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self.whole.rows.target(self.number).to(self.device)
+
+    def all_rows(self) -> Rows:
+        if (shards := self.whole.shards) is None:
+            return self.rows
+        if shards.ranks.distributed:
+            raise ValueError("An ExactGP needs every row, but these are spread over ranks.")
+        size = 16 * shards.num_rows * (self.rows.x.shape[1] + 5)
+        limits.require_memory(size, "An ExactGP on every row", "Predict with the estimator.")
+        return Rows.join([rows.target(self.number) for _, rows in shards.batches(self.device)])
 
 
 def _empty_bulk(sample: Rows, bounds: Any, layout: str, seed: int, ranks: Ranks) -> Cells | Shards:
@@ -110,4 +134,4 @@ def _empty_bulk(sample: Rows, bounds: Any, layout: str, seed: int, ranks: Ranks)
     like = sample[np.arange(0)]
     if not survey.wants_ladder(layout):
         return Shards(like, ranks)
-    return Cells(like, torch.stack(sample.x.aminmax(dim=0)).numpy(), aspect(survey)[0])
+    return Cells(like, like, torch.stack(sample.x.aminmax(dim=0)).numpy(), aspect(survey)[0])

@@ -21,7 +21,6 @@ from ..operators.noisy_linear_operator import NoisyLinearOperator, max_dense_siz
 from ..operators.posterior_linear_operator import PosteriorLinearOperator
 from ..operators.structure import as_covariance, pick
 from ..solver.posterior import Posterior, condition
-from ..solver.system import build_system
 
 #: A missing target counts as an observation with this many times the largest noise and signal.
 _MISSING_NOISE = 1e10
@@ -107,8 +106,8 @@ class DigitalNetPredictionStrategy(RebuildingStrategy):
         posteriors = []
         for index in np.ndindex(*self._batch_shape):
             rows = as_covariance(noisy._linear_op.detach(), [index])
-            system = build_system(rows, pick(noise, index, 1).detach(), max_dense_size())
-            posteriors.append(condition(system, pick(residual, index, 1), count))
+            observed = pick(noise, index, 1).detach(), pick(residual, index, 1)
+            posteriors.append(condition(rows, *observed, count, max_dense_size()))
         return posteriors
 
     def exact_prediction(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +13,16 @@ from torch import Tensor
 
 from ..primitives import runtime
 from ..primitives.interpolation import LANES
-from .covariance import Covariance
-from .system import DenseSystem, System
+from .covariance import Covariance, NetCovariance
+from .preconditioner import has_cheap_entries
+from .ranks import Ranks
+from .system import DenseSystem, System, build_system
+from .weight_space import Batches, WeightSpace, held_batches
 
 #: The errors, in posterior standard deviations, that solves may leave in a mean and in a draw.
 MEAN_TOLERANCE, DRAW_TOLERANCE = 0.005, 0.15
+#: Tables of this many rows are solved in weight space, unless that would have to be tempered.
+_WEIGHT_SPACE_ROWS, _MEAN_TOLERANCE_IN_PASSES = 1 << 17, 0.03
 _draw_lock = threading.Lock()
 
 
@@ -121,18 +127,16 @@ class SampledPosterior(Posterior):
 
     is_exact = False
 
-    def __init__(self, system: System, mean: Tensor, count: int) -> None:
-        self._system: System | None = system
+    def __init__(self, make_draws: Callable[[int], list[Tensor]], mean: Tensor, count: int) -> None:
+        self._make_draws: Callable[[int], list[Tensor]] | None = make_draws
         self.mean, self.count = mean, count
         self.blocks: list[Tensor] = []
 
     def roots(self) -> Iterator[Tensor]:
         with _draw_lock:
-            if self._system is not None:
-                generator = torch.Generator(self.mean.device).manual_seed(3)
-                draws = posterior_draws(self._system, self.count, generator).blocks
-                self.blocks = [block.mul_(self.count**-0.5) for block in draws]
-                self._system = None
+            if self._make_draws is not None:
+                self.blocks = [b.mul_(self.count**-0.5) for b in self._make_draws(self.count)]
+                self._make_draws = None
         return iter(self.blocks)
 
     def draw(self, count: int) -> Tensor:
@@ -140,15 +144,41 @@ class SampledPosterior(Posterior):
         return sum(mixes, start=self.mean.new_zeros((), dtype=torch.float32))
 
 
+def _draws_by_rows(system: System, count: int) -> list[Tensor]:
+    return posterior_draws(
+        system, count, torch.Generator(system.noise.device).manual_seed(3)
+    ).blocks
+
+
+@torch.no_grad()
+def _draws_in_passes(space: WeightSpace, batches: Batches, count: int) -> list[Tensor]:
+    blocks = []
+    for number, done in enumerate(range(0, count, LANES), 1):
+        blocks.append(space.tables(space.solve(batches, number, (0, DRAW_TOLERANCE))))
+        blocks[-1][:, count - done :] = 0
+    return blocks
+
+
 def around(mean: Tensor, system: System, num_draws: int) -> Posterior:
     """The posterior with these mean weights, and the covariance that the system implies."""
     if isinstance(system, DenseSystem):
         return ExactPosterior(system, mean)
-    return SampledPosterior(system, mean, num_draws)
+    return SampledPosterior(partial(_draws_by_rows, system), mean, num_draws)
 
 
 @torch.no_grad()
-def condition(system: System, residual: Tensor, num_draws: int) -> Posterior:
+def condition(
+    covariance: Covariance, noise: Tensor, residual: Tensor, num_draws: int, max_dense_size: int
+) -> Posterior:
     """Condition on observations less their prior mean, (n,)."""
+    large_table = len(noise) >= _WEIGHT_SPACE_ROWS and not has_cheap_entries(covariance)
+    if large_table and isinstance(covariance, NetCovariance) and (noise > 0).all():
+        space = WeightSpace(covariance, 1 / noise, len(noise), 0, Ranks())
+        if space.temper == 1:
+            batches = held_batches(covariance.points, 1 / noise, residual / noise)
+            solution = space.solve(batches, 0, (_MEAN_TOLERANCE_IN_PASSES, DRAW_TOLERANCE))
+            mean = space.tables(solution)[:, :1].double()
+            return SampledPosterior(partial(_draws_in_passes, space, batches), mean, num_draws)
+    system = build_system(covariance, noise, max_dense_size)
     solution = system.solve(residual.unsqueeze(1), MEAN_TOLERANCE)
-    return around(system.covariance.lift(solution), system, num_draws)
+    return around(covariance.lift(solution), system, num_draws)

@@ -40,11 +40,14 @@ class Ranks:
             error.add_note(f"This happened on rank {self.own}.")
             outcome = error
         torch.save(outcome, message, pickle_protocol=5)
-        received: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(received, message.getvalue())
+        received = [[message.getvalue()] for _ in range(dist.get_world_size())]
+        for source, box in enumerate(received):
+            dist.broadcast_object_list(box, source)
         if isinstance(outcome, Exception):
             raise outcome
-        results = [torch.load(io.BytesIO(r), _to_own_device, weights_only=False) for r in received]
+        results = [
+            torch.load(io.BytesIO(r), _to_own_device, weights_only=False) for (r,) in received
+        ]
         for result in results:
             if isinstance(result, Exception):
                 raise result

@@ -52,6 +52,18 @@ class Batch(NamedTuple):
 Batches = Callable[[], Iterable[Batch]]
 
 
+def held_batches(points: Tensor, precision: Tensor, weighted: Tensor) -> Batches:
+    """Rows that are in memory."""
+    pieces = (
+        tensor.split(BATCH_ROWS, -1) for tensor in (points, precision.float(), weighted.float())
+    )
+    batches = [
+        Batch(number * BATCH_ROWS, *(tensor.contiguous() for tensor in piece))
+        for number, piece in enumerate(zip(*pieces, strict=True))
+    ]
+    return partial(iter, batches)
+
+
 def _times_precision(batch: Batch, values: Tensor) -> Tensor:
     return values.mul_(batch.precision.unsqueeze(1))
 

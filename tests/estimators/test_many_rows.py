@@ -76,6 +76,16 @@ def test_pooled_rows_without_noise_do_not_take_their_slope_for_it(monkeypatch):
     assert model._set.is_pooled and model.noise_variance_[0] < 0.01**2
 
 
+def test_added_rows_may_extend_the_cells_but_an_outlier_does_not_coarsen_them(monkeypatch):
+    monkeypatch.setattr(cells, "MAX_CELLS", 2048)
+    (x, y, _), (test_x, _, truth) = sample(6000, 2), sample(500, 2, seed=1)
+    left = x[:, 0] < 0.4
+    model = DigitalNetGPRegressor().fit(x[left], y[left]).partial_fit(x[~left], y[~left])
+    before = np.std(model.predict(test_x) - truth)
+    model.partial_fit([[-9999, -9999]], [0])
+    assert before < 0.04 and np.std(model.predict(test_x) - truth) < 1.1 * before
+
+
 def test_a_solve_that_would_be_too_slow_is_tempered_and_errs_wide(monkeypatch):
     (x, y, _), (test_x, _, truth) = sample(2500, 4, noise=0.05), sample(500, 4, seed=1)
     exact = DigitalNetGPRegressor().fit(x, y).predict(test_x, True, include_noise=False)[1]
@@ -167,7 +177,7 @@ def test_cells_keep_the_sums_however_the_rows_are_split(seed, d, pieces):
     rng, n = np.random.default_rng(seed), 500
     x, y, weights = (torch.tensor(rng.random(shape) ** 2) for shape in ((n, d), (n, 1), n))
     rows = Rows.single(x, y, weights + 0.1, torch.zeros_like(y))
-    empty = cells.Cells(rows[:0], np.tile([[0.0], [1.0]], d), rng.normal(size=d))
+    empty = cells.Cells(rows[:0], rows[:0], np.tile([[0.0], [1.0]], d), rng.normal(size=d))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cells, "MAX_CELLS", 40)
         whole = empty.with_shared(rows).rows

@@ -50,18 +50,20 @@ def classification():
 
 
 def traffic():
-    def largest_messages(n, d):
+    def bytes_sent_to_the_first(n, d):
         with (
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
-            mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as objects,
+            mock.patch.object(
+                dist, "broadcast_object_list", wraps=dist.broadcast_object_list
+            ) as objects,
         ):
             model = dignet.DigitalNetGPRegressor(distributed=True).fit(*map(own, sample(n, d)))
         table = 16 * model.surfaces_[0].geometry.layout.size
         assert all(call.args[0].numel() in (2, table) for call in sums.call_args_list)
-        return sum(len(call.args[1]) for call in objects.call_args_list) if dist.get_rank() else 0
+        return sum(len(call.args[0][0]) for call in objects.call_args_list if call.args[1] > 0)
 
     for d in 2, 4:
-        assert largest_messages(16_000, d) <= 1.2 * largest_messages(4000, d)
+        assert bytes_sent_to_the_first(16_000, d) <= 1.2 * bytes_sent_to_the_first(4000, d)
 
 
 def errors():

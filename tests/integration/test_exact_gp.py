@@ -9,6 +9,7 @@ import torch
 from gpytorch.kernels import ScaleKernel
 
 from gpytorch_dignet import DigitalNetInterpolationKernel, settings
+from gpytorch_dignet.solver import posterior, weight_space
 from tests.reference import (
     StockGP,
     check_against_dense,
@@ -34,6 +35,17 @@ def small_model(n, noise=0.02, **kwargs):
     model = StockGP(*wave_data(n), ScaleKernel(small_kernel(**kwargs)))
     model.likelihood.noise = noise
     return model.eval()
+
+
+def test_a_large_table_is_predicted_in_weight_space(monkeypatch):
+    monkeypatch.setattr(posterior, "_WEIGHT_SPACE_ROWS", 2000)
+    monkeypatch.setattr(weight_space, "BATCH_ROWS", 1024)
+    monkeypatch.setattr(posterior, "build_system", None)
+    model = StockGP(*wave_data(2500, 5), ScaleKernel(small_kernel(5, 1024, 40)))
+    model.likelihood.noise = 0.1
+    with torch.no_grad():
+        model.eval()(torch.rand(1, 5))
+    check_against_dense(pickle.loads(pickle.dumps(model)), torch.rand(200, 5))
 
 
 def clusters(n, dtype):
