@@ -55,10 +55,9 @@ def methods(name: str) -> dict[str, tuple]:
     if name in SMALL:
         return {"exact Matern": (peers.exact_matern, [200]), "LightGBM": (peers.lightgbm,)}
     steps = [100, 400] if name in [TABLES[-1], *SPATIAL, *LARGE] else [100, 400, 1600]
-    found: dict[str, tuple] = {
-        "SVGP": (peers.svgp, steps),
-        "LightGBM": (peers.lightgbm,),
-    }
+    found: dict[str, tuple] = {"SVGP": (peers.svgp, steps)}
+    if name not in LARGE:
+        found["LightGBM"] = (peers.lightgbm,)
     if name in TABLES[:3]:
         found["SGPR"] = peers.sgpr, [20]
     if name in SPATIAL[:2]:

@@ -83,13 +83,15 @@ def is_checked(step: int, like: Tensor) -> bool:
 class LanczosCG:
     """Solves ``A x = rhs`` column by column, and keeps the coefficients that quadrature needs.
 
+    A ``flexible`` solve allows a preconditioner that is not linear, but has no quadrature.
+
     Attributes:
         energy: ``r^T P^-1 r`` for the residual r, near the squared error in A's norm.
         inv_quad: the current value of ``rhs^T A^-1 rhs``.
     """
 
-    def __init__(self, matmul: Map, precondition: Map, rhs: Tensor) -> None:
-        self._matmul, self._precondition = matmul, precondition
+    def __init__(self, matmul: Map, precondition: Map, rhs: Tensor, flexible: bool = False) -> None:
+        self._matmul, self._precondition, self._flexible = matmul, precondition, flexible
         self.solution, self._residual = torch.zeros_like(rhs), rhs.clone()
         self._direction = precondition(self._residual).clone()
         self.energy = self._initial_energy = column_dots(self._residual, self._direction)
@@ -104,9 +106,11 @@ class LanczosCG:
         step = torch.where(active, self.energy / curvature, 0)
         self.solution.addcmul_(self._direction, step)
         self._residual.addcmul_(product, -step)
+        product = product.clone() if self._flexible else product  # it may lie in a shared buffer
         scaled = self._precondition(self._residual)
         energy = column_dots(self._residual, scaled)
-        turn = torch.where(active, energy / self.energy, 0).clamp_min(0)
+        turn = -column_dots(scaled, product) / curvature if self._flexible else energy / self.energy
+        turn = torch.where(active, turn, 0).clamp_min(0)
         torch.addcmul(scaled, self._direction, turn, out=self._direction)
         self.inv_quad, self.energy = self.inv_quad + step * self.energy, energy
         self._history.append(torch.stack([step, turn]))

@@ -31,6 +31,8 @@ _FLOAT32_REACH, _FIRST_REACH = 1e-3, 0.1
 #: A coefficient's diagonal entry is scaled up by this, since many nets share each direction.
 _OVERLAP = 60
 _PIECE = 1 << 14
+#: With this many times the sample's rows, so many steps on the sample precondition each pass.
+_NESTING_RATIO, _INNER_STEPS = 12, 16
 #: The passes grow as the root of the largest eigenvalue that the landmarks miss. This bounds it.
 _MAX_MISSED = 1000
 
@@ -120,6 +122,9 @@ class WeightSpace:
         self.temper = min(_MAX_MISSED / missed, 1)
         diagonal = 1 + self.temper / (1 / (_OVERLAP * total * spectrum) + 1 / missed)
         self._prior, self._scale = 1 / diagonal.unsqueeze(1), (spectrum / diagonal).sqrt()[:, None]
+        self._sample: Batches | None = None
+        if num_rows >= _NESTING_RATIO * len(sample):
+            self._sample = held_batches(sample.points, precision, precision)
         self._scale64 = self._scale.double()
         self._landmarks = NetCovariance(self._layout, landmarks.points, self._scale64[:, 0] ** 2)
         self._inverse = _inverse_with_ridge(self._landmarks, ridge / self.temper)
@@ -139,14 +144,15 @@ class WeightSpace:
         weigh: Callable[[Batch, Tensor], Tensor],
         work: Tensor,
     ) -> Tensor:
-        """Return ``Phi^T weigh(Phi @ coefficients)`` over all ranks' rows, in the workspace."""
+        """Return ``Phi^T weigh(Phi @ coefficients)`` in the workspace. Each rank has the sample."""
         tables, sums = self.tables(coefficients, work[0]), work[2].zero_()
         for batch in batches():
             precision, weighted = batch.precision * self.temper, batch.weighted * self.temper
             tempered = batch._replace(precision=precision, weighted=weighted)
             values = weigh(tempered, self._gather(batch.points, tables))
             interpolation.scatter(self._layout, batch.points, values, add_to=sums)
-        return transform_tables_(self._ranks.sum_(sums), self._layout.starts).mul_(self._scale)
+        sums = sums if batches is self._sample else self._ranks.sum_(sums)
+        return transform_tables_(sums, self._layout.starts).mul_(self._scale)
 
     def _precondition(self, residual: Tensor, work: Tensor) -> Tensor:
         """In float64, since all but a ten-millionth of the smoothest directions may cancel."""
@@ -203,10 +209,20 @@ class WeightSpace:
             self._watched,
         )
 
-        def product(direction: Tensor) -> Tensor:
+        by_landmarks, nested = partial(self._precondition, work=work), self._sample is not None
+
+        def product(rows: Batches, direction: Tensor) -> Tensor:
             report()
-            image = self._pass(batches, direction, _times_precision, work)
+            image = self._pass(rows, direction, _times_precision, work)
             return image.addcmul_(direction, self._prior)
+
+        def precondition(residual: Tensor) -> Tensor:
+            if self._sample is None:
+                return by_landmarks(residual)
+            inner = LanczosCG(partial(product, self._sample), by_landmarks, residual)
+            for _ in range(_INNER_STEPS if len(seen) > 1 or start is not None else _CHECK_EVERY):
+                inner.step()
+            return inner.solution
 
         def watch(coefficients: Tensor) -> Tensor:
             return self._gather(watched.points, self.tables(coefficients, work[0]))
@@ -217,11 +233,13 @@ class WeightSpace:
         seen = [watch(solution)]
         while len(seen) <= _MAX_CHECKS:
             residual = self._residual(batches, block, solution, work)
-            cg = LanczosCG(product, partial(self._precondition, work=work), residual)
-            reach = cg.energy * (_FLOAT32_REACH if len(seen) > 1 else _FIRST_REACH)
+            cg = LanczosCG(partial(product, batches), precondition, residual, nested)
+            reach = cg.energy * (
+                _FLOAT32_REACH if len(seen) > 1 or start is not None else _FIRST_REACH
+            )
             base, spent = seen[-1], 0.0
             while len(seen) <= _MAX_CHECKS and not spent:
-                for _ in range(_CHECK_EVERY):
+                for _ in range(1 if nested else _CHECK_EVERY):
                     cg.step()
                 earlier = seen[2 * len(seen) // 3]
                 seen.append(base + watch(cg.solution))
@@ -234,6 +252,6 @@ class WeightSpace:
             solution = cg.solution.add_(solution)
             del cg
         raise ConvergenceError(
-            f"Conjugate gradients did not converge in {_MAX_CHECKS * _CHECK_EVERY} passes. If the "
-            "targets have no noise, state a small one with noise=, or fit on fewer rows."
+            "Conjugate gradients did not converge in hundreds of passes. If the targets have no "
+            "noise, state a small one with noise=, or fit on fewer rows."
         )

@@ -48,7 +48,8 @@ def assert_is_the_dense_posterior(regressor, test_x, num_rows):
 
 
 @pytest.mark.parametrize("d", [2, 4])
-def test_fit_and_partial_fit_give_the_dense_posterior_of_all_rows(d):
+def test_fit_and_partial_fit_give_the_dense_posterior_of_all_rows(d, monkeypatch):
+    monkeypatch.setattr(weight_space, "_NESTING_RATIO", 3)
     (x, y, _), test_x = sample(2400, d), sample(200, d, seed=1)[0]
     weights, noise = 1 + np.arange(2400) % 3, 0.05 * (np.arange(2400) % 2)
     model = DigitalNetGPRegressor(num_draws=70)
