@@ -202,7 +202,7 @@ class WeightSpace:
 
         ``tolerances`` bound the root mean square errors of the mean and of the draws at the rows,
         in posterior standard deviations. The error is estimated by how far the last third of the
-        passes moved the values at some watched rows.
+        passes, or half of the few nested ones, moved the values at some watched rows.
         """
         work, (watched, counts) = (
             runtime.empty(self._scale, 3, self._layout.size, LANES),
@@ -241,7 +241,7 @@ class WeightSpace:
             while len(seen) <= _MAX_CHECKS and not spent:
                 for _ in range(1 if nested else _CHECK_EVERY):
                     cg.step()
-                earlier = seen[2 * len(seen) // 3]
+                earlier = seen[(len(seen) - 1) // 2 if nested else 2 * len(seen) // 3]
                 seen.append(base + watch(cg.solution))
                 variance = counts @ seen[-1][:, 1:].square().mean(1)
                 open_ = ~(counts @ (seen[-1] - earlier).square() <= limits * variance)
