@@ -151,7 +151,7 @@ def _plot(path: Path, results: dict[str, dict[str, list[Record]]], score: str) -
         axis.set(title=name, xlim=(0.2, 400))
     for axis in axes.flat[len(results) :]:
         axis.remove()
-    figure.legend(handles.values(), handles, loc="outside upper center", ncols=len(handles))
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=5)
     figure.supxlabel("seconds to fit and predict")
     figure.supylabel(score)
     figure.savefig(path, dpi=80)

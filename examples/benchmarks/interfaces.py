@@ -21,8 +21,8 @@ from sklearn.datasets import make_friedman1
 import gpytorch_dignet as dignet
 
 COLUMNS, QUERIES = 5, 1_000_000
-#: BoTorch's fit takes dozens of the steps that the ExactGP rows time.
-BOTORCH_ROWS = 100_000
+#: These solve for all rows in each step of training, so they stop at fewer.
+MOST_ROWS = {"ExactGP": 100_000, "BoTorch": 100_000}
 START = """
 import time; start = time.perf_counter()
 import gpytorch, sklearn.base; between = time.perf_counter()
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--interfaces", nargs="+", default=[*INTERFACES], choices=INTERFACES)
     args, rows = parser.parse_args(), []
     for name in args.interfaces:
-        sizes = [n for n in args.rows if name != "BoTorch" or n <= BOTORCH_ROWS]
+        sizes = [n for n in args.rows if n <= MOST_ROWS.get(name, n)]
         runs = [harness.run(args.out, f"{name} {n}", measure, name, n)[0] for n in sizes]
         rest = ["not run"] * (len(args.rows) - len(sizes))
         rows += [(name, call, *(f"{run[call]:.3g}" for run in runs), *rest) for call in runs[0]]

@@ -73,7 +73,7 @@ def _launch(
 
 
 def gather_(layout: Layout, points: Tensor, tables: Tensor, out: Tensor) -> Tensor:
-    """Add ``W @ tables`` to ``out``. Both are padded to the lanes."""
+    """Add ``W @ tables`` to ``out``. Both have one column, or are padded to the lanes."""
     if runtime.is_compiled(out):
         _launch(compiled_interpolation.gather, layout, points, tables, out)
     else:
@@ -118,7 +118,8 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, layout: Layout, points: Tensor, tables: Tensor) -> Tensor:
         ctx.layout = layout
         ctx.save_for_backward(points, tables)
-        padded = pad_to_lanes(tables)
+        # Padding a mean's one column would cost a query more than its gather does.
+        padded = tables.contiguous() if tables.shape[1] == 1 else pad_to_lanes(tables)
         out = padded.new_zeros(points.shape[1], padded.shape[1])
         return gather_(layout, points, padded, out)[:, : tables.shape[1]]
 
