@@ -105,6 +105,7 @@ def data_parallel():
 if __name__ == "__main__":
     checks, rank, size, store = sys.argv[1:]
     training_set.SAMPLE_ROWS, weight_space.BATCH_ROWS, cells.MAX_CELLS = 500, 512, 512
+    weight_space._NESTING_RATIO = 100  # nesting on so small a sample is slow
     dist.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=int(size))
     for check in checks.split(","):
         globals()[check]()
