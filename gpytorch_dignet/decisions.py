@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
-from .estimators.columns import to_numpy
+from .data.columns import to_numpy
 
 
 def _matrix(values: Any, name: str) -> np.ndarray:

@@ -51,9 +51,8 @@ class DesignPosterior:
 
     def _weights(self, coefficients: Tensor) -> tuple[Tensor, Tensor]:
         """The kernel's weights and the constant in the mean, for transformed targets (..., n)."""
-        return fwht(coefficients * self._precisions), coefficients[..., 0] / len(
-            self._precisions
-        ) ** 0.5
+        n = len(self._precisions)
+        return fwht(coefficients * self._precisions), coefficients[..., 0] / n**0.5
 
     def _parts(self, cross: Tensor) -> tuple[Tensor, Tensor]:
         """Return V and b, where the posterior covariance is ``K - V V^T + b + b^T``."""
@@ -63,9 +62,8 @@ class DesignPosterior:
 
     def _variance(self, cross: Tensor, prior: Tensor) -> Tensor:
         root, shift = self._parts(cross)
-        return self.scale * (
-            prior - torch.linalg.vector_norm(root, dim=1) ** 2 + 2 * shift
-        ).clamp_min(0)
+        explained = torch.linalg.vector_norm(root, dim=1) ** 2
+        return self.scale * (prior - explained + 2 * shift).clamp_min(0)
 
     def _blocks(self, digits: Tensor) -> Iterator[Tensor]:
         size = max(_BLOCK // self.digits.shape[1], 4)
@@ -98,10 +96,8 @@ class DesignPosterior:
         """A sum of products of one-dimensional processes, which has the prior's covariance."""
         terms = self.coefficients.new_full((_TERMS, 1), (self.scale / _TERMS) ** 0.5)
         for box, root in zip(boxes, roots, strict=True):
-            terms = (
-                terms
-                * fwht(root * root.new_tensor(rng.choice([-1.0, 1.0], (_TERMS, len(root)))))[:, box]
-            )
+            signs = root.new_tensor(rng.choice([-1.0, 1.0], (_TERMS, len(root))))
+            terms = terms * fwht(root * signs)[:, box]
         return terms.sum(0)
 
     def draws(self, digits: Tensor, seeds: list[list[int]]) -> Tensor:
@@ -128,11 +124,8 @@ class DesignPosterior:
             edges = torch.linspace(0, 1, (1 << places) + 1).to(cross).clamp(low[j], high[j])
             box = fwht(edges.diff() / (high[j] - low[j])) * 2 ** (places / 2)
             filtered = box * self.spectrum.coefficients(j, places)
-            cross = (
-                cross
-                * fwht(filtered)[self.digits[j] >> (walsh.PRECISION - places)]
-                * 2 ** (places / 2)
-            )
+            boxes = self.digits[j] >> (walsh.PRECISION - places)
+            cross = cross * fwht(filtered)[boxes] * 2 ** (places / 2)
             prior = prior * (box @ filtered)
         weights, constant = self._weights(self.coefficients)
         return float(cross @ weights + constant), float(self._variance(cross.unsqueeze(0), prior))
@@ -141,13 +134,9 @@ class DesignPosterior:
         """The variance of the average, and the mean variance of a prediction, on another net."""
         other, n = dataclasses.replace(self, digits=digits), digits.shape[1]
         places = np.random.default_rng(0).integers(2**walsh.PRECISION, size=(len(digits), 128))
-        variances = [
-            other._variance(c, self._prior_variance)
-            for c in other._blocks(torch.tensor(places).to(digits))
-        ]
-        return self.scale * max(float(other._eigenvalues[0] / n - 1), 0), float(
-            torch.cat(variances).mean()
-        )
+        blocks = other._blocks(torch.tensor(places).to(digits))
+        variances = torch.cat([other._variance(cross, self._prior_variance) for cross in blocks])
+        return self.scale * max(float(other._eigenvalues[0] / n - 1), 0), float(variances.mean())
 
     def sobol_indices(self) -> tuple[Tensor, Tensor]:
         """First-order and total indices (2, d), and the half-widths of their 95% intervals.
@@ -161,9 +150,8 @@ class DesignPosterior:
             dataclasses.replace(self, digits=self.digits[:, part], coefficients=fwht(targets[part]))
             for part in (rows, rows ^ 1)
         )
-        return indices, widths + 2 * torch.maximum(
-            *((h._indices()[0] - indices).abs() for h in halves)
-        )
+        strayed = torch.maximum(*((half._indices()[0] - indices).abs() for half in halves))
+        return indices, widths + 2 * strayed
 
     def _indices(self) -> tuple[Tensor, Tensor]:
         """An index is a ratio of sums of squared Walsh coefficients, with closed-form means.
@@ -191,9 +179,8 @@ class DesignPosterior:
 
         def variances(parts: Tensor) -> tuple[Tensor, Tensor]:
             resolved = squares @ parts[0]
-            return resolved, resolved + self.scale * (
-                parts[2, 0] - parts[0] @ precisions
-            ).clamp_min(0)
+            hidden = (parts[2, 0] - parts[0] @ precisions).clamp_min(0)
+            return resolved, resolved + self.scale * hidden
 
         whole = sums(list(range(d)))
         resolved, total = variances(whole)

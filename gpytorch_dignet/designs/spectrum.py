@@ -103,18 +103,15 @@ def fit_spectrum(
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         vector = targets.new_tensor(values).requires_grad_()
         logs = vector[:-1].view_as(start)
-        value = evaluate(eigenvalues(Spectrum(logs).column(points))[1:], coefficients, vector[-1])[
-            0
-        ]
+        signal = eigenvalues(Spectrum(logs).column(points))[1:]
+        value = evaluate(signal, coefficients, vector[-1])[0]
         value = value + (logs - start).square().sum() / (9 * len(rows))
         report()
         return value.item(), torch.autograd.grad(value, vector)[0].numpy(force=True)
 
     # Most coefficients are fine ones, so their median shows the noise, if there is any.
-    guess = [
-        *start.flatten().tolist(),
-        math.log(max(known, 2 * float(coefficients.square().median()), 1e-12)),
-    ]
+    noise = max(known, 2 * float(coefficients.square().median()), 1e-12)
+    guess = [*start.flatten().tolist(), math.log(noise)]
     bounds = [*np.repeat(_LIMITS, len(digits), axis=0), _NOISE_LIMITS]
     with _thread_pools().limit(limits=1, user_api="blas"):  # SciPy's threads would fight torch's
         found = scipy.optimize.minimize(

@@ -18,16 +18,18 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..data import training_set
+from ..data.columns import Table, read_table
+from ..data.encoder import Encoder
+from ..data.rows import Rows
+from ..data.source import Data, Source, unloaded
+from ..data.training_set import TrainingSet
+from ..fitting.design_surface import DesignSurface
+from ..fitting.job import Job
+from ..fitting.surface import Surface
 from ..nets.construction import as_bounds
 from ..solver.ranks import Ranks
-from . import storage, training_set
-from .columns import Table, read_table
-from .data import Data, Source, unloaded
-from .design_surface import DesignSurface
-from .encoder import Encoder
-from .rows import Rows
-from .surface import Surface
-from .training_set import TrainingSet
+from . import storage
 
 _CHUNK = 1 << 16
 
@@ -72,30 +74,24 @@ class DigitalNetEstimator(BaseEstimator):
             raise AttributeError("The estimator was fitted on columns without names.")
         return np.array(self.encoder_.names, dtype=object)
 
-    def _commit(self, work: Callable[[Self, Callable[[], object]], None]) -> Self:
+    def _commit(self, work: Callable[[Self, Job], None]) -> Self:
         """Do the work on a copy, so that a failure or an interrupt leaves this fit as it was."""
         self._validate_params()
-        draft = copy.copy(self)
+        draft, ranks = copy.copy(self), Ranks(self.distributed)
+        rng = check_random_state(self.random_state)
+        seed = ranks.first(lambda: int(rng.randint(1 << 31)))
         bar = tqdm(
             desc="Fitting",
             unit=" steps",
             delay=5,
             mininterval=1,
             leave=False,
-            disable=not self.progress or self._ranks.own > 0,
+            disable=not self.progress or ranks.own > 0,
         )
         with bar, torch.inference_mode(False), torch.no_grad():
-            work(draft, bar.update)
+            work(draft, Job(self.layout, self.num_draws, self.device, seed, ranks, bar.update))
         self.__dict__ = draft.__dict__
         return self
-
-    @property
-    def _ranks(self) -> Ranks:
-        return Ranks(self.distributed)
-
-    def _seed(self) -> int:
-        rng = check_random_state(self.random_state)
-        return self._ranks.first(lambda: int(rng.randint(1 << 31)))
 
     def _read_data(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Data:
         raise NotImplementedError
@@ -104,7 +100,7 @@ class DigitalNetEstimator(BaseEstimator):
         """Convert a slice of the data to float64 targets (n, T), weights and known noise."""
         raise NotImplementedError
 
-    def _source(self, X: Any, y: Any, sample_weight: Any, noise: Any = None) -> Source:
+    def _source(self, job: Job, X: Any, y: Any, sample_weight: Any, noise: Any = None) -> Source:
         found: list[Data | None] = []
 
         def read() -> None:
@@ -112,33 +108,37 @@ class DigitalNetEstimator(BaseEstimator):
             empty = self.distributed and not len(x)
             found.append(None if empty else self._read_data(x, targets, weights, noise))
 
-        self._ranks.each(read)
-        return Source(found[0], self._ranks)
+        job.ranks.each(read)
+        return Source(found[0], job.ranks)
 
-    def _fit_encoder(self, sample: Data, rescale: bool) -> None:
+    def _fit_encoder(self, job: Job, sample: Data, rescale: bool) -> None:
         centred = sample.y - np.average(sample.y, axis=0, weights=sample.weights)
         spread = np.average(centred**2, axis=0, weights=sample.weights) ** 0.5
         targets = centred / np.where(rescale & (spread > 0), spread, 1)
-        self.encoder_ = self._ranks.first(
+        self.encoder_ = job.ranks.first(
             lambda: Encoder.fit(sample.table.with_text_parsed(), targets, sample.weights)
         )
 
+    def _align(self, table: Table) -> Table:
+        return table.aligned(self.encoder_.names, self.encoder_.kinds, type(self).__name__)
+
     def _encode(self, data: Data) -> Rows:
         data = self._prepare(data)
-        x = self.encoder_(self.encoder_.align(data.table, type(self).__name__))
+        x = self.encoder_(self._align(data.table))
         return Rows.single(x, *map(torch.tensor, (data.y, data.weights, data.known)))
 
     def _absorb(
-        self, old: TrainingSet | None, source: Source, sample: Data, seed: int, whole: bool = False
+        self, job: Job, old: TrainingSet | None, source: Source, sample: Rows, whole: bool = False
     ) -> None:
         """Add the source's rows to the ``old`` ones. All are kept if few, or if ``whole``."""
-        rows = self._encode(sample)
-        old = old or TrainingSet(rows[np.arange(0)])
+        old = old or TrainingSet(sample[np.arange(0)])
         if whole or old.num_rows + source.num_rows <= training_set.SAMPLE_ROWS:
-            self._set = old.with_all(rows)
+            self._set = old.with_all(sample)
             return
-        chunks, options = map(self._encode, source.chunks()), (self._encoded_bounds(), self.layout)
-        self._set = old.with_sampled(rows, source.num_rows, chunks, *options, seed, self._ranks)
+        chunks, bounds = map(self._encode, source.chunks()), self._encoded_bounds()
+        self._set = old.with_sampled(
+            sample, source.num_rows, chunks, bounds, job.layout, job.seed, job.ranks
+        )
 
     def _require_rows(self) -> None:
         check_is_fitted(self)
@@ -152,10 +152,9 @@ class DigitalNetEstimator(BaseEstimator):
 
     def _read(self, data: Any) -> Table:
         check_is_fitted(self)
-        return self.encoder_.align(read_table(data, self), type(self).__name__)
+        return self._align(read_table(data, self))
 
-    def _chunks(self, data: Any) -> Iterator[Tensor]:
-        table = self._read(data)
+    def _chunks(self, table: Table) -> Iterator[Tensor]:
         return (self.encoder_(table[at : at + _CHUNK]) for at in range(0, len(table), _CHUNK))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import chain
 from typing import Any, ClassVar, Self
 
@@ -10,13 +9,22 @@ from sklearn.utils import check_consistent_length
 from sklearn.utils._param_validation import StrOptions
 from torch import Tensor
 
+from ..data import training_set
+from ..data.columns import read_table
+from ..data.rows import Rows
+from ..data.source import Data
+from ..fitting.classification import ClassificationFit
+from ..fitting.job import Job
 from ..likelihoods.links import Link, get_link
-from . import training_set
 from .base import DigitalNetEstimator
-from .classification_fit import ClassificationFit
-from .columns import read_table
-from .data import Data
 from .labels import Classifier, read_labels, read_weights, tally
+
+
+def _order_by_place(rows: Rows) -> np.ndarray:
+    """Number the classes of sorted rows by where they lie, so that spelling changes nothing."""
+    counts = rows.weights.unsqueeze(1) * rows.targets
+    places = torch.arange(len(rows)).sqrt().double() @ counts / counts.sum(0)
+    return np.argsort(places.numpy(), kind="stable")
 
 
 class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
@@ -70,7 +78,7 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to rows and labels, or to a ``DataLoader``. A row of weight w counts as w rows."""
-        return self._commit(lambda draft, report: draft._fit(X, y, sample_weight, report))
+        return self._commit(lambda draft, job: draft._fit(job, X, y, sample_weight))
 
     @property
     def _link(self) -> Link:
@@ -86,32 +94,28 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         data, counts = data[counts.any(1)], counts[counts.any(1)]
         return Data(data.table, counts / counts.sum(1, keepdims=True), counts.sum(1), data.known)
 
-    def _fit(
-        self, X: Any, y: Any, sample_weight: Any, report: Callable[[], object], classes: Any = None
-    ) -> None:
+    def _fit(self, job: Job, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> None:
         if self.inference == "dirichlet" and self.link not in (None, "softmax"):
             raise ValueError(f"Dirichlet inference has the softmax link, not {self.link!r}.")
-        source, seed = self._source(X, y, sample_weight), self._seed()
-        tallies = self._ranks.each(lambda: [tally(p.y, p.weights) for p in source.slices()])
+        source = self._source(job, X, y, sample_weight)
+        tallies = job.ranks.each(lambda: [tally(p.y, p.weights) for p in source.slices()])
         totals = self._set_classes(*map(np.concatenate, zip(*chain(*tallies), strict=True)))
         if classes is not None and len(missing := np.setdiff1d(classes, self.classes_)):
             raise ValueError(f"The first call needs rows of every class, but lacks {missing}.")
-        sample, self._order = source.sample(training_set.SAMPLE_ROWS, seed), np.flatnonzero(totals)
-        self._fit_encoder(self._prepare(sample), rescale=False)
-        # Classes are numbered by where they lie, so that their spelling changes nothing.
-        rows = self._encode(sample).merged()
-        counts = rows.weights.unsqueeze(1) * rows.targets
-        places = torch.arange(len(rows)).sqrt().double() @ counts / counts.sum(0)
-        self._order = self._order[np.argsort(places.numpy(), kind="stable")]
+        sample = source.sample(training_set.SAMPLE_ROWS, job.seed)
+        self._order = np.flatnonzero(totals)
+        self._fit_encoder(job, self._prepare(sample), rescale=False)
+        rows = self._encode(sample)
+        order = _order_by_place(rows.merged())
+        self._order, rows.targets = self._order[order], rows.targets[:, order]
         binary = len(self._order) == 2 and self.inference != "dirichlet"
         self.link_ = self.link or ("logistic" if binary else "softmax")
-        self._absorb(None, source, sample, seed)
-        self._train(seed, report)
+        self._absorb(job, None, source, rows)
+        self._train(job)
 
-    def _train(self, seed: int, report: Callable[[], object]) -> None:
-        model = self._link, self.inference, self._encoded_bounds(), self.layout, self.num_draws
+    def _train(self, job: Job) -> None:
         self._model, self.surfaces_ = ClassificationFit.fit(
-            self._set, *model, seed, self.device, self._ranks, report
+            self._set, self._link, self.inference, self._encoded_bounds(), job
         )
         self.n_iter_ = self._model.num_steps
 
@@ -123,22 +127,21 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         The first call is a full fit, and must hold all of ``classes``.
         """
         if not hasattr(self, "surfaces_"):
-            return self._commit(lambda new, report: new._fit(X, y, sample_weight, report, classes))
+            return self._commit(lambda draft, job: draft._fit(job, X, y, sample_weight, classes))
         self._require_rows()
-        return self._commit(lambda draft, report: draft._add(X, y, sample_weight, report))
+        return self._commit(lambda draft, job: draft._add(job, X, y, sample_weight))
 
-    def _add(self, X: Any, y: Any, sample_weight: Any, report: Callable[[], object]) -> None:
-        source, seed = self._source(X, y, sample_weight), self._seed()
-        sample = source.sample(training_set.SAMPLE_ROWS, seed)
+    def _add(self, job: Job, X: Any, y: Any, sample_weight: Any) -> None:
+        source = self._source(job, X, y, sample_weight)
+        sample = source.sample(training_set.SAMPLE_ROWS, job.seed)
         unfitted = np.delete(self._count(sample.y, sample.weights), self._order, axis=1).any(1)
         if unfitted.any():
             raise ValueError(f"The classes {np.unique(sample.y[unfitted])} are new. Fit again.")
-        self._absorb(self._set, source, sample, seed)
+        self._absorb(job, self._set, source, self._encode(sample))
         if self._set.sample.mostly_within(self._model.kernel.geometry):
-            arguments = [*self.surfaces_], self.num_draws, self._ranks, report
-            self.surfaces_ = self._model.condition(self._set, *arguments)
+            self.surfaces_ = self._model.condition(self._set, [*self.surfaces_], job)
         else:
-            self._train(seed, report)
+            self._train(job)
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         points = self.surfaces_[0].locate(x)
@@ -152,12 +155,13 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of ``classes_``, (n, C)."""
-        parts = [self._link.probabilities(*self._moments(x)) for x in self._chunks(X)]
+        parts = [self._link.probabilities(*self._moments(x)) for x in self._chunks(self._read(X))]
         return self._by_class(torch.cat(parts), 0.0)
 
     def latent_mean_and_variance(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """The latent posterior: (n,) in favour of the later class, or (n, C) under a softmax."""
-        mean, variance = map(torch.cat, zip(*map(self._moments, self._chunks(X)), strict=True))
+        parts = map(self._moments, self._chunks(self._read(X)))
+        mean, variance = map(torch.cat, zip(*parts, strict=True))
         if self.link_ == "softmax":
             return self._by_class(mean, -np.inf), self._by_class(variance, 0.0)
         return mean[:, 0].numpy() * np.sign(self._order[1] - self._order[0]), variance[:, 0].numpy()

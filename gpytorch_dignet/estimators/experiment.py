@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from sklearn.utils import check_array
 
+from ..data.columns import to_numpy
 from ..designs.recognition import MIN_ROWS
 from ..nets import boxes
 from ..nets.construction import as_bounds
 from ..nets.walsh import PRECISION
-from .columns import to_numpy
 from .regressor import DigitalNetGPRegressor
 
 
@@ -74,10 +74,8 @@ class DigitalNetExperiment:
             raise ValueError(
                 f"{len(self._asked)} points were asked for, but y has {len(values)} values."
             )
-        x, values = (
-            np.r_[self.x, self._asked],
-            np.r_[self.y, values] if len(self.y) else values.copy(),
-        )
+        x = np.r_[self.x, self._asked]
+        values = np.r_[self.y, values] if len(self.y) else values.copy()
         self.regressor.fit(x, values)
         self.x, self.y, self._asked = x, values, None
         return self.regressor

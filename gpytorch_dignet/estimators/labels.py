@@ -12,8 +12,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight
 
 from .. import limits
-from .columns import to_numpy
-from .data import CHUNK_ROWS
+from ..data.columns import to_numpy
+from ..data.source import CHUNK_ROWS
 
 
 def read_weights(sample_weight: Any, y: np.ndarray) -> np.ndarray:

@@ -18,9 +18,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .. import limits
+from ..data.columns import to_numpy
 from ..likelihoods.links import get_link
 from ..solver.newton import newton
-from .columns import to_numpy
 from .labels import Classifier, read_labels, read_weights
 
 
@@ -135,9 +135,8 @@ class GaussianBasis:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         squares = cdist(x, self.centres, "sqeuclidean")
-        return np.exp(-squares / (2 * self.variance)) / (2 * np.pi * self.variance) ** (
-            x.shape[1] / 2
-        )
+        volume = (2 * np.pi * self.variance) ** (x.shape[1] / 2)
+        return np.exp(-squares / (2 * self.variance)) / volume
 
 
 class NewtonLogisticRegression(_LinearClassifier):
@@ -198,14 +197,8 @@ class NewtonLogisticRegression(_LinearClassifier):
             message = "The classes are separable, so no maximum exists. The fit stopped early."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         coefs = path[..., 1:] @ whiten.T
-        self.weights_history_ = torch.cat(
-            [path[..., :1] - coefs @ centre[:, None], coefs], -1
-        ).numpy()
-        self.error_history_, self.n_iter_ = (
-            np.array([value for _, value in history]),
-            len(history) - 1,
-        )
-        self.intercept_, self.coef_ = (
-            self.weights_history_[-1, :, 0],
-            self.weights_history_[-1, :, 1:],
-        )
+        intercepts = path[..., :1] - coefs @ centre[:, None]
+        self.weights_history_ = torch.cat([intercepts, coefs], -1).numpy()
+        self.error_history_ = np.array([value for _, value in history])
+        self.intercept_, self.coef_ = intercepts[-1, :, 0].numpy(), coefs[-1].numpy()
+        self.n_iter_ = len(history) - 1

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,19 +10,20 @@ from sklearn.utils._param_validation import StrOptions
 from torch import Tensor
 
 from .. import limits
+from ..data import training_set
+from ..data.columns import read_table, to_numpy
+from ..data.source import Data, Source
+from ..data.training_set import Output
 from ..designs.recognition import Design
+from ..fitting.design_surface import DesignSurface, recognise
+from ..fitting.job import Job
+from ..fitting.regression import RegressionFit
+from ..fitting.surface import Surface
 from ..models.exact import DigitalNetGP
 from ..nets.construction import as_bounds
-from . import training_set
 from .base import DigitalNetEstimator
-from .columns import read_table, to_numpy
-from .data import Data, Source
-from .design_surface import DesignSurface, recognise
 from .labels import read_weights
-from .regression_fit import RegressionFit
 from .sensitivity import Sensitivity
-from .surface import Surface
-from .training_set import Output
 
 
 class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, DigitalNetEstimator):
@@ -91,7 +91,7 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
             noise: known noise variances, one number or one per row (and target), in the squared
                 units of y. Any further noise is learned.
         """
-        return self._commit(lambda draft, report: draft._fit(X, y, sample_weight, noise, report))
+        return self._commit(lambda draft, job: draft._fit(job, X, y, sample_weight, noise))
 
     def _read_data(self, X: Any, y: Any, sample_weight: Any, noise: Any) -> Data:
         if y is None:
@@ -113,23 +113,23 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         y, weights = data.y.astype(np.float64), data.weights.astype(np.float64)
         return Data(data.table, y, weights, data.known / weights[:, None])
 
-    def _fit(
-        self, X: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
-    ) -> None:
-        source, seed = self._source(X, y, sample_weight, noise), self._seed()
-        shapes = self._ranks.each(lambda: self._single_target if source.data else True)
+    def _fit(self, job: Job, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
+        source = self._source(job, X, y, sample_weight, noise)
+        shapes = job.ranks.each(lambda: self._single_target if source.data else True)
         self._single_target = all(shapes)
         for whole in (True, False) if self._may_be_large_design(source) else (False,):
-            sample = source.sample(source.num_rows if whole else training_set.SAMPLE_ROWS, seed)
-            self._fit_encoder(self._prepare(sample), rescale=True)
-            self._absorb(None, source, sample, seed, whole)
+            sample = source.sample(source.num_rows if whole else training_set.SAMPLE_ROWS, job.seed)
+            self._fit_encoder(job, self._prepare(sample), rescale=True)
+            self._absorb(job, None, source, self._encode(sample), whole)
             if design := self._design():
                 break
-        if design or self.bounds is not None:
-            self._box = as_bounds(self.bounds, self.n_features_in_)
-        else:
-            self._box = self.encoder_.align(sample.table, type(self).__name__).range()
-        self._train(design, seed, report)
+        self._box = self._extent(sample)
+        self._train(job, design)
+
+    def _extent(self, sample: Data) -> np.ndarray:
+        if self.bounds is None:
+            return self._align(sample.table).range()
+        return as_bounds(self.bounds, self.n_features_in_)
 
     def _may_be_large_design(self, source: Source) -> bool:
         """Half of a net lies in the lower half of each column, which is quick to check."""
@@ -159,20 +159,16 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         count = self._set.sample.targets.shape[1]
         return [Output(self._set, number, self.device) for number in range(count)]
 
-    def _train(
-        self, design: tuple[Design, Tensor] | None, seed: int, report: Callable[[], object]
-    ) -> None:
+    def _train(self, job: Job, design: tuple[Design, Tensor] | None) -> None:
         self._fits, self.surfaces_, steps = [], [], []
-        options = self._encoded_bounds(), self.layout, self.num_draws, seed, self._ranks, report
+        if design:
+            self._box = as_bounds(self.bounds, self.n_features_in_)
         surface: Surface | DesignSurface
         for output in self._outputs():
             if design:
-                y, known = output.rows.targets[:, 0], float(output.rows.known[0])
-                surface, count = DesignSurface.fit(
-                    design[0], y, known, design[1], self.design_loss, report
-                )
+                surface, count = DesignSurface.fit(output.rows, *design, self.design_loss, job)
             else:
-                fit, surface = RegressionFit.fit(output, *options)
+                fit, surface = RegressionFit.fit(output, self._encoded_bounds(), job)
                 self._fits.append(fit)
                 count = fit.num_steps
             self.surfaces_.append(surface)
@@ -204,35 +200,33 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         if not hasattr(self, "surfaces_"):
             return self.fit(X, y, sample_weight, noise)
         self._require_rows()
-        return self._commit(lambda draft, report: draft._add(X, y, sample_weight, noise, report))
+        return self._commit(lambda draft, job: draft._add(job, X, y, sample_weight, noise))
 
-    def _add(
-        self, X: Any, y: Any, sample_weight: Any, noise: Any, report: Callable[[], object]
-    ) -> None:
-        single, seed = self._single_target, self._seed()
-        source, self._single_target = self._source(X, y, sample_weight, noise), single
+    def _add(self, job: Job, X: Any, y: Any, sample_weight: Any, noise: Any) -> None:
+        single = self._single_target
+        source, self._single_target = self._source(job, X, y, sample_weight, noise), single
         total = self._set.num_rows + source.num_rows
         whole = self.is_design_ and not total & (total - 1)
-        sample = source.sample(source.num_rows if whole else training_set.SAMPLE_ROWS, seed)
+        sample = source.sample(source.num_rows if whole else training_set.SAMPLE_ROWS, job.seed)
         if sample.y.shape[1] != len(self.surfaces_):
             raise ValueError(
                 f"y has {sample.y.shape[1]} targets, but the fit has {len(self.surfaces_)}."
             )
-        if self.bounds is None:
-            low, high = self.encoder_.align(sample.table, type(self).__name__).range()
-            self._box = np.stack([np.fmin(self._box[0], low), np.fmax(self._box[1], high)])
-        self._absorb(self._set, source, sample, seed, whole)
-        rows, design = self._set.sample, self._design()
+        low, high = self._extent(sample)
+        self._box = np.stack([np.fmin(self._box[0], low), np.fmax(self._box[1], high)])
+        self._absorb(job, self._set, source, self._encode(sample), whole)
+        rows = self._set.sample
         if self._fits and all(rows.mostly_within(fit.kernel.geometry) for fit in self._fits):
             self.surfaces_ = [
-                fit.condition(output, self.num_draws, seed, self._ranks, report)[0]
+                fit.condition(output, job)[0]
                 for fit, output in zip(self._fits, self._outputs(), strict=True)
             ]
-        elif self.is_design_ and design:
+        elif (design := self._design()) and self.is_design_:
             outputs = zip(self.surfaces_, rows.targets.T.to(self.device), strict=True)
             self.surfaces_ = [surface.on(design[0], y) for surface, y in outputs]
         else:  # the rows have outgrown the nets, or are no longer a net themselves
-            self._train(design, seed, report)
+            self._train(job, design)
+            return
         self._summarise()
 
     def to_gpytorch(self, target: int = 0) -> DigitalNetGP:
@@ -258,22 +252,24 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
         """
         if return_std and return_cov:
             raise ValueError("Ask for return_std or for return_cov, not both.")
+        table, noise = self._read(X), torch.tensor(self.noise_variance_) * include_noise
+        if return_cov:
+            size, remedy = 24 * len(noise) * len(table) ** 2, "Ask for return_std or use sample_y."
+            limits.require_memory(size, "The joint covariance", remedy)
         parts = [
             [surface.moments(surface.locate(x), return_std) for surface in self.surfaces_]
-            for x in self._chunks(X)
+            for x in self._chunks(table)
         ]
 
         def collect(k: int) -> Tensor:
             return torch.cat([torch.stack([moments[k] for moments in part], 1) for part in parts])
 
-        mean, noise = self._squeeze(collect(0)), torch.tensor(self.noise_variance_) * include_noise
+        mean = self._squeeze(collect(0))
         if return_std:
             return mean, self._squeeze(collect(1).add_(noise).sqrt_())
         if not return_cov:
             return mean
-        remedy = "Ask for return_std or use sample_y."
-        limits.require_memory(24 * len(noise) * len(mean) ** 2, "The joint covariance", remedy)
-        x = self.encoder_(self._read(X))
+        x = self.encoder_(table)
         covariance = torch.stack([s.covariance(s.locate(x)) for s in self.surfaces_], dim=-1)
         covariance.diagonal().add_(noise.unsqueeze(1))
         return mean, self._squeeze(covariance)
@@ -283,13 +279,8 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
 
         The same ``random_state`` gives the same functions, whatever rows they are evaluated at.
         """
-        chunks, seeds = (
-            self._chunks(X),
-            check_random_state(random_state).randint(1 << 31, size=len(self.surfaces_)),
-        )
-        samplers = [
-            s.sampler(n_samples, int(seed)) for s, seed in zip(self.surfaces_, seeds, strict=True)
-        ]
-        return self._squeeze(
-            torch.cat([torch.stack([f(x) for f in samplers], 1) for x in chunks]), 1
-        )
+        chunks = self._chunks(self._read(X))
+        seeds = check_random_state(random_state).randint(1 << 31, size=len(self.surfaces_)).tolist()
+        samplers = [s.sampler(n_samples, k) for s, k in zip(self.surfaces_, seeds, strict=True)]
+        draws = [torch.stack([sampler(x) for sampler in samplers], 1) for x in chunks]
+        return self._squeeze(torch.cat(draws), 1)

@@ -10,8 +10,8 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ..data.encoder import Encoder
 from ..nets.construction import as_bounds
-from .encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,7 @@ class Sensitivity:
             box: ``(low, high)`` for each column.
         """
         check_is_fitted(self)
-        corners = self._encoded(
-            self._box if box is None else as_bounds(box, len(self.encoder_.kinds))
-        )
+        corners = self._encoded(self._box if box is None else as_bounds(box, self._box.shape[1]))
         mean, std = np.transpose([surface.average(corners, 13) for surface in self.surfaces_])
         return (float(mean[0]), float(std[0])) if self._single_target else (mean, std)
 
@@ -104,10 +102,7 @@ class Sensitivity:
     def main_effects(self, num_slabs: int = 32, target: int = 0) -> MainEffects:
         """The average over all other columns, as a curve in each column, with its uncertainty."""
         check_is_fitted(self)
-        edges, d = (
-            np.linspace(self._box[0], self._box[1], num_slabs + 1).T,
-            len(self.encoder_.kinds),
-        )
+        edges, d = np.linspace(self._box[0], self._box[1], num_slabs + 1).T, self._box.shape[1]
         moments = np.empty((2, d, num_slabs))
         for j, k in np.ndindex(d, num_slabs):
             slab = self._box.copy()

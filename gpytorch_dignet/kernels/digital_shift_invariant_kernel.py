@@ -139,11 +139,8 @@ class DigitalShiftInvariantKernel(ResizableKernel):
 
     def _to_cube(self, x: Tensor) -> Tensor:
         check_inputs(x, self.ard_num_dims)
-        unit = (
-            x.detach()
-            if self.bounds is None
-            else to_unit_cube(x.detach(), *self.bounds.to(x.device))
-        )
+        x = x.detach()
+        unit = x if self.bounds is None else to_unit_cube(x, *self.bounds.to(x.device))
         if ((unit < 0) | (unit > 1)).any():
             raise ValueError(
                 "DigitalShiftInvariantKernel needs inputs in [0, 1], or within its bounds. Rescale "
@@ -159,10 +156,8 @@ class DigitalShiftInvariantKernel(ResizableKernel):
         )
 
     def _forward(self, x1: Tensor, x2: Tensor, diag: bool) -> Tensor | LinearOperator:
-        dtype, square = (
-            torch.promote_types(self.raw_weights.dtype, x1.dtype),
-            not diag and x1.ndim == 2 and torch.equal(x1, x2),
-        )
+        dtype = torch.promote_types(self.raw_weights.dtype, x1.dtype)
+        square = not diag and x1.ndim == 2 and torch.equal(x1, x2)
         if square and (design := find_design(self._to_cube(x1))):
             return DesignLinearOperator(
                 x1.new_ones(1, dtype=dtype), self.first_column(design.digits), design

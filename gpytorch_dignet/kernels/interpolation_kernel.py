@@ -15,7 +15,7 @@ from ..nets.geometry import Geometry
 from ..operators.dyadic_linear_operator import DyadicLinearOperator
 from ..operators.interpolated_linear_operator import DigitalNetInterpolatedLinearOperator
 from ..planning.ladder import plan_ladder
-from ..planning.pilot import Pilot, Planner
+from ..planning.pilot import Pilot, Planner, standardised
 from ..planning.table import plan_table
 from ..primitives.hadamard import fwht
 from . import hooks
@@ -205,8 +205,4 @@ def _standardised_targets(train_y: Any, x: Tensor) -> tuple[Tensor | None, float
     y = y.double().reshape(rows.numel(), -1)
     if not y.isfinite().all():
         raise ValueError("train_y contains NaN or infinity. Drop those rows, or omit train_y.")
-    variance = y.var(0, correction=0) if len(y) else y.new_zeros(1)
-    if not variance.any():
-        return None, 1.0
-    y, variance = y[:, variance > 0], variance[variance > 0]
-    return ((y - y.mean(0)) / variance.sqrt()).float(), float(variance.mean())
+    return standardised(y)

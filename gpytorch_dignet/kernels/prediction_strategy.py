@@ -114,9 +114,8 @@ class DigitalNetPredictionStrategy(RebuildingStrategy):
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
         parameters = self._current_parameters()
-        if self._posteriors is None or not all(
-            map(torch.equal, parameters, self._parameters or ())
-        ):
+        unchanged = all(map(torch.equal, parameters, self._parameters or ()))
+        if self._posteriors is None or not unchanged:
             self._posteriors, self._parameters = self._condition(), parameters
         batch = torch.broadcast_shapes(self._batch_shape, test_test_covar.batch_shape)
         owners = torch.arange(len(self._posteriors)).view(*self._batch_shape, 1, 1).to(test_mean)

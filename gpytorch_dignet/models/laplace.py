@@ -99,9 +99,8 @@ class DigitalNetLaplaceGP(GP):
         priors = sum(
             prior.log_prob(of(module)).sum() for _, module, prior, of, _ in self.named_priors()
         )
-        variance = (
-            self._prior(self.train_x[:: math.ceil(len(self.train_x) / 16)])[1].diagonal().mean()
-        )
+        few = self.train_x[:: math.ceil(len(self.train_x) / 16)]
+        variance = self._prior(few)[1].diagonal().mean()
         excess = (variance / MAX_PRIOR_VARIANCE).log().relu()
         return excess**2 - self.log_marginal_likelihood() - priors / len(self.train_x)
 

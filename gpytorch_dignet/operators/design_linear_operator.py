@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,9 +39,8 @@ class DesignLinearOperator(DirectSolves):
     @property
     def _positions(self) -> Tensor:
         order = self.design.order
-        return torch.empty_like(order).index_copy_(
-            0, order, torch.arange(len(order), device=order.device)
-        )
+        rows = torch.arange(len(order), device=order.device)
+        return torch.empty_like(order).index_copy_(0, order, rows)
 
     def transform(self, values: Tensor) -> Tensor:
         """The coordinates of vectors (..., n) in the basis of eigenvectors."""
@@ -77,9 +77,8 @@ class DesignLinearOperator(DirectSolves):
         return self.dyadic._get_indices(rows, columns, *batch_indices).to(self.dtype)
 
     def to_dense(self) -> Tensor:
-        return self.dyadic.column.to(self.dtype)[
-            ..., self._positions.unsqueeze(1) ^ self._positions
-        ]
+        differences = self._positions.unsqueeze(1) ^ self._positions
+        return self.dyadic.column.to(self.dtype)[..., differences]
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
         return self.dyadic.zero_mean_mvn_samples(num_samples)[..., self._positions].to(self.dtype)
@@ -118,14 +117,14 @@ class DesignPosteriorLinearOperator(LinearOperator):
         )
         super().__init__(self.prior, self.cross, self.train)
 
-    def blocks(self) -> Any:
+    def blocks(self) -> Iterator[Tensor]:
         """Yield the dense cross-covariance, a few test rows at a time."""
         size = max(_BLOCK // (self.cross.shape[-1] * self.batch_shape.numel()), 1)
         return (
             self.cross[..., at : at + size, :].to_dense() for at in range(0, self.shape[-1], size)
         )
 
-    def _roots(self) -> Any:
+    def _roots(self) -> Iterator[Tensor]:
         scale = self.train.dyadic.eigenvalues.rsqrt().unsqueeze(-2)
         return (self.train.transform(block) * scale for block in self.blocks())
 

@@ -86,7 +86,6 @@ def prior_samples(operator: LinearOperator, count: int) -> Tensor:
         covariance = as_covariance(operator, [index])
         for first in range(0, count, LANES):
             white = out.new_empty(covariance.num_weights, min(LANES, count - first)).normal_()
-            out[(slice(first, first + LANES), *index)] = covariance.evaluate(
-                covariance.colour_(white)
-            ).T
+            samples = covariance.evaluate(covariance.colour_(white))
+            out[(slice(first, first + LANES), *index)] = samples.T
     return out

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..nets import construction
@@ -17,9 +18,6 @@ from ..primitives.layout import Net
 from ..solver.training import Regression, optimise
 from . import proposals
 from .search import ShapeSearch, digit_caps
-
-if TYPE_CHECKING:
-    from ..kernels.interpolation_kernel import DigitalNetInterpolationKernel as Kernel
 
 _SEARCH_ROWS, HELD_OUT_ROWS = 32_000, 4_000
 #: Copies of a net go in proportion to this power of its degrees of freedom.
@@ -40,6 +38,15 @@ def trainable(kernel: Kernel) -> list[tuple[Tensor, float]]:
     return [(p, 1.0 if "weights" in name else 0.5) for name, p in kernel.named_parameters()]
 
 
+def standardised(targets: Tensor) -> tuple[Tensor | None, float]:
+    """Standardise the columns of (n, T) that vary, if any, and return their mean variance too."""
+    variance = targets.var(0, correction=0) if len(targets) else targets.new_zeros(1)
+    if not variance.any():
+        return None, 1.0
+    targets, variance = targets[:, variance > 0], variance[variance > 0]
+    return ((targets - targets.mean(0)) / variance.sqrt()).float(), float(variance.mean())
+
+
 class Survey:
     """Rows ``x`` (n, d) with standardised ``targets`` (n, T) or none.
 
@@ -56,14 +63,11 @@ class Survey:
     ) -> None:
         construction.check_width(x.shape[1])
         self.x, self.targets = x, targets
-        self._precision = (
-            torch.ones(len(x), device=x.device) if precision is None else precision.float()
-        )
+        self._precision = (x.new_ones(len(x)) if precision is None else precision).float()
         self.trust = self._precision.clamp_max(1).unsqueeze(1)
         self.rng = np.random.default_rng(seed)
-        self.rows = self.rng.choice(
-            len(x), min(len(x), _SEARCH_ROWS + HELD_OUT_ROWS), replace=False
-        )
+        count = min(len(x), _SEARCH_ROWS + HELD_OUT_ROWS)
+        self.rows = self.rng.choice(len(x), count, replace=False)
         self.sample = x[self.rows].double().numpy(force=True)
         self.low, self.high = (end.double().numpy(force=True) for end in x.aminmax(dim=0))
         if bounds is not None:
@@ -120,6 +124,5 @@ class Planner(Survey):
         )
         optimise(objective, kernel.spectrum, trainable(kernel), rate=0.7, most=steps)
         pilot.noise = objective.level.item()
-        return objective, objective.degrees_of_freedom(kernel.spectrum().detach())[:-1].numpy(
-            force=True
-        )
+        freedom = objective.degrees_of_freedom(kernel.spectrum().detach())
+        return objective, freedom[:-1].numpy(force=True)

@@ -84,9 +84,8 @@ def trimmed(input_map: InputMap, use: np.ndarray) -> tuple[InputMap, np.ndarray]
     total = use[:d] + use[d:][kept] @ (directions / (directions.sum(1, keepdims=True) + 1e-30))
     rates = FADE_RATE * np.minimum(2 * total / (total.max() + 1e-30), 1)
     warp = Warp(oblique.knots[kept], oblique.levels[kept])
-    return InputMap(input_map.warp, input_map.directions[kept], warp, rates), np.r_[
-        [True] * d, kept
-    ]
+    remaining = np.r_[[True] * d, kept]
+    return InputMap(input_map.warp, input_map.directions[kept], warp, rates), remaining
 
 
 def training_rows(

@@ -128,17 +128,14 @@ def plan_table(planner: Planner) -> Pilot:
     rows = planner.rows[:held]
     truth = (planner.targets[rows] * planner.trust[rows]).flatten().double().numpy(force=True)
     if d <= _MAX_WHITENED_COLUMNS:
-        input_map = proposals.with_directions(
-            input_map, sample, proposals.whitening_directions(columns)
-        )
-        families.append(
-            _family(planner, input_map, np.arange(input_map.num_features) >= d, held, digits)
-        )
+        whitening = proposals.whitening_directions(columns)
+        input_map = proposals.with_directions(input_map, sample, whitening)
+        allowed = np.arange(input_map.num_features) >= d
+        families.append(_family(planner, input_map, allowed, held, digits))
     best = families[np.square(_predictions(planner, families, rows).T - truth).sum(1).argmin()]
     if len(directions := _directions(planner, best)):
-        allowed = np.r_[
-            _widen(best.shapes, input_map.num_features).any(0), [True] * len(directions)
-        ]
+        used = _widen(best.shapes, input_map.num_features).any(0)
+        allowed = np.r_[used, [True] * len(directions)]
         input_map = proposals.with_directions(input_map, sample, directions)
         families.append(_family(planner, input_map, allowed, held, digits))
     shares = scipy.optimize.nnls(_predictions(planner, families, rows), truth)[0]

@@ -67,10 +67,8 @@ class Layout:
         return Layout(*per_axis, self.gains[nets], self.linear)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self)} | {
-            "_groups": {},
-            "_tensors": {},
-        }
+        state = {f.name: getattr(self, f.name) for f in fields(self)}
+        return state | {"_groups": {}, "_tensors": {}}
 
     @cached_property
     def starts(self) -> np.ndarray:

@@ -55,9 +55,8 @@ class BlockCG:
         self._last = direction, product, inverse
         change = self.residual - self._remainder
         weighted = (change * self._weights).T
-        share = (_pseudo_inverse(weighted @ change) @ (weighted @ self.residual).double()).to(
-            change
-        )
+        share = _pseudo_inverse(weighted @ change) @ (weighted @ self.residual).double()
+        share = share.to(change)
         self.solution.addmm_(self.iterate - self.solution, share)
         self.residual.addmm_(change, share, alpha=-1)
 

@@ -147,7 +147,6 @@ class NetCovariance(Covariance):
         energy = values.new_zeros(self.layout.size)
         for block, part in zip(values.split(LANES, 1), signs.split(LANES), strict=True):
             for rows, nets in self.layout.groups(block):
-                energy[rows].addmv_(
-                    self._walsh(nets, pad_to_lanes(block)).square_()[:, : len(part)], part
-                )
+                squares = self._walsh(nets, pad_to_lanes(block)).square_()
+                energy[rows].addmv_(squares[:, : len(part)], part)
         return energy

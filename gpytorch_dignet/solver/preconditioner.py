@@ -113,9 +113,8 @@ def _orthogonalise(features: Tensor, mix: Tensor | None = None) -> tuple[Tensor,
     gains, vectors = torch.linalg.eigh(mix.T @ gram @ mix)
     keep = gains > (1e-12 * gains[-1]).clamp_min(0.01)
     mix = mix @ vectors[:, keep] * gains[keep].rsqrt()
-    return torch.cat([(part.double() @ mix).float() for part in features.split(_CHUNK)]), gains[
-        keep
-    ]
+    basis = torch.cat([(part.double() @ mix).float() for part in features.split(_CHUNK)])
+    return basis, gains[keep]
 
 
 def _gram(left: Tensor, right: Tensor) -> Tensor:

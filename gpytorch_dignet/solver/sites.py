@@ -148,9 +148,8 @@ class Sites:
         signs[0] = -1
         for latent, solution in enumerate(self._solutions):
             system, rows, targets = self.regression(covariance, latent)
-            rhs = functions[rows].addcmul_(
-                self._draws.errors[rows], system.noise.sqrt().float()[:, None]
-            )
+            root_noise = system.noise.sqrt().float().unsqueeze(1)
+            rhs = functions[rows].addcmul_(self._draws.errors[rows], root_noise)
             rhs[:, 0] = targets
             found = system.improve(rhs, solution[rows], tolerance, most, smooth=True)
             solution.zero_()[rows] = found
@@ -164,10 +163,7 @@ class Sites:
         means, variances = [], []
         for solution in self._solutions:
             rows = solution.any(1)
-            active = NetCovariance(
-                self._layout, self.points[:, rows].contiguous(), covariance.spectrum
-            )
-            fitted = active.matmul(solution[rows], covariance)
+            fitted = covariance.take(rows).matmul(solution[rows], covariance)
             means.append(fitted[:, 0].clone())
             variances.append(fitted.sub_(functions)[:, 1:].square_().mean(1))
         return torch.stack(means, dim=1), torch.stack(variances, dim=1)

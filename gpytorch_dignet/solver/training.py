@@ -122,9 +122,8 @@ class Regression:
         noise, level, (squares, freedom) = self.noise, self.level, self._replicates
         with torch.no_grad():
             covariance = NetCovariance(self._layout, self._points, spectrum.detach())
-            rhs = self._draws.functions(covariance).addcmul_(
-                self._draws.errors, noise.sqrt()[:, None]
-            )
+            rhs = self._draws.functions(covariance)
+            rhs.addcmul_(self._draws.errors, noise.sqrt()[:, None])
             rhs[:, : self._outputs] = self._targets
             solution = self._solver(covariance, noise.detach(), rhs)
             signs = self._outputs * self._probe_weights
@@ -134,9 +133,8 @@ class Regression:
                 share = float(noise @ solution.square() @ self._probe_weights) / len(noise)
                 least = min(_LEAST_NOISE_SHARE / share, 1) * float(level)
                 self._floor = max(noise_floor(len(noise)), least)
-        return (
-            spectrum @ by_spectrum + noise @ by_noise + squares / level + freedom * level.log()
-        ) / 2
+        by_replicates = squares / level + freedom * level.log()
+        return (spectrum @ by_spectrum + noise @ by_noise + by_replicates) / 2
 
     @property
     def preconditioner(self) -> Preconditioner | None:
@@ -184,9 +182,8 @@ def optimise(
     for step in range(1, most + 1):
         slopes = torch.autograd.grad(objective.loss(spectrum()), tensors, materialize_grads=True)
         previous = gradient
-        gradient = (
-            flatten(slopes) + (position - start) / _PRIOR_VARIANCE
-        ) / objective.num_observations
+        pull = (position - start) / _PRIOR_VARIANCE
+        gradient = (flatten(slopes) + pull) / objective.num_observations
         gains.append(abs(float((previous + gradient) @ move)) / 2)
         report()
         if step > 3 and sum(gains[-2:]) < _GAIN_TOLERANCE:

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
 from gpytorch_dignet import ConvergenceError, DigitalNetGPClassifier, DigitalNetGPRegressor
-from gpytorch_dignet.estimators import cells, data, spool, training_set
-from gpytorch_dignet.estimators.rows import Rows
+from gpytorch_dignet.data import cells, source, spool, training_set
+from gpytorch_dignet.data.rows import Rows
 from gpytorch_dignet.solver import weight_space
 from gpytorch_dignet.solver.ranks import Ranks
 from tests.reference import dense_kernel, dense_posterior
@@ -22,7 +22,7 @@ from tests.reference import dense_kernel, dense_posterior
 @pytest.fixture(autouse=True)
 def _small_sizes(monkeypatch):
     monkeypatch.setattr(training_set, "SAMPLE_ROWS", 700)
-    monkeypatch.setattr(data, "CHUNK_ROWS", 900)
+    monkeypatch.setattr(source, "CHUNK_ROWS", 900)
     monkeypatch.setattr(weight_space, "BATCH_ROWS", 1024)
     monkeypatch.setattr(spool, "_MEMORY_BYTES", 10_000)
 
@@ -178,12 +178,12 @@ def test_cells_keep_the_sums_however_the_rows_are_split(seed, d, pieces):
     rng, n = np.random.default_rng(seed), 500
     x, y, weights = (torch.tensor(rng.random(shape) ** 2) for shape in ((n, d), (n, 1), n))
     rows = Rows.single(x, y, weights + 0.1, torch.zeros_like(y))
-    empty = cells.Cells(rows[:0], rows[:0], np.tile([[0.0], [1.0]], d), rng.normal(size=d))
+    empty = cells.Cells(rows[:0], rows[:0], np.tile([[0.0], [1.0]], d), rng.normal(size=d), Ranks())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cells, "MAX_CELLS", 40)
         whole = empty.with_shared(rows).rows
         parts = (rows[part] for part in np.array_split(rng.permutation(n), pieces))
-        torch.testing.assert_close(empty.with_own(parts, Ranks()).rows.tensors(), whole.tensors())
+        torch.testing.assert_close(empty.with_own(parts).rows.tensors(), whole.tensors())
     assert 20 < len(whole) <= 40 and whole.counts.sum() == n
     torch.testing.assert_close(whole.weights @ whole.x, rows.weights @ x)
     torch.testing.assert_close(

@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import r2_score
 
 from gpytorch_dignet import DigitalNetGPRegressor
-from gpytorch_dignet.estimators.surface import Surface
+from gpytorch_dignet.fitting.surface import Surface
 from tests.reference import dense_kernel, dense_posterior
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import gpytorch_dignet as dignet
-from gpytorch_dignet.estimators import cells, training_set
+from gpytorch_dignet.data import cells, training_set
 from gpytorch_dignet.solver import weight_space
 
 

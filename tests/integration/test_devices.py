@@ -7,7 +7,7 @@ from scipy.stats import qmc
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpytorch_dignet import DigitalNetGPClassifier, DigitalNetGPRegressor
-from gpytorch_dignet.estimators import training_set
+from gpytorch_dignet.data import training_set
 from gpytorch_dignet.solver.covariance import NetCovariance
 from gpytorch_dignet.solver.system import IterativeSystem
 from tests.reference import StockGP, marginal_likelihood, small_kernel, wave, wave_data

@@ -12,7 +12,7 @@ import torch
 
 from .. import limits
 from ..planning.ladder import aspect
-from ..planning.pilot import Survey
+from ..planning.pilot import Survey, standardised
 from ..solver.ranks import Ranks
 from .cells import Cells
 from .rows import Rows
@@ -65,7 +65,7 @@ class TrainingSet:
             bulk = bulk.reaching(both.x.numpy())
         if self.bulk is None and self.num_rows:
             bulk = bulk.with_shared(self.sample)
-        return TrainingSet(both, total, bulk.with_own(chunks, ranks))
+        return TrainingSet(both, total, bulk.with_own(chunks))
 
     @cached_property
     def _for_fitting(self) -> tuple[Rows, bool]:
@@ -128,10 +128,9 @@ class Output:
 
 
 def _empty_bulk(sample: Rows, bounds: Any, layout: str, seed: int, ranks: Ranks) -> Cells | Shards:
-    centred = sample.targets - sample.targets.mean(0)
-    targets = (centred / centred.square().mean(0).sqrt()).nan_to_num(0, 0, 0).float()
-    survey = Survey(sample.x, targets if targets.any() else None, None, bounds, seed)
+    survey = Survey(sample.x, standardised(sample.targets)[0], None, bounds, seed)
     like = sample[np.arange(0)]
     if not survey.wants_ladder(layout):
         return Shards(like, ranks)
-    return Cells(like, like, torch.stack(sample.x.aminmax(dim=0)).numpy(), aspect(survey)[0])
+    box = torch.stack(sample.x.aminmax(dim=0)).numpy()
+    return Cells(like, like, box, aspect(survey)[0], ranks)

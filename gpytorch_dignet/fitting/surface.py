@@ -17,6 +17,7 @@ from ..primitives.interpolation import LANES, gather
 from ..solver.posterior import posterior_draws
 from ..solver.system import IterativeSystem, System
 from ..solver.weight_space import Batches, WeightSpace
+from .job import Job
 
 #: The errors, in posterior standard deviations, that solves may leave in a draw, and in the mean:
 #: of small data, of most data, and of huge or noiseless data, where each digit takes seconds.
@@ -59,11 +60,8 @@ class Surface:
         _require_memory(geometry, num_draws, 100 * system.width * len(targets))
         generator, column = torch.Generator(targets.device).manual_seed(seed), targets.unsqueeze(1)
         tolerance = _SMALL_TOLERANCE if len(targets) <= SMALL else _MEAN_TOLERANCE
-        if (
-            len(targets) > SMALL
-            and isinstance(system, IterativeSystem)
-            and system.preconditioner.is_slow
-        ):
+        is_slow = isinstance(system, IterativeSystem) and system.preconditioner.is_slow
+        if is_slow and len(targets) > SMALL:
             tolerance = _SLOW_TOLERANCE
         tolerances = DRAW_TOLERANCE, column, tolerance
         blocks, precision, solution = posterior_draws(system, num_draws, generator, *tolerances)
@@ -78,12 +76,11 @@ class Surface:
         geometry: Geometry,
         space: WeightSpace,
         batches: Batches,
-        num_draws: int | None,
-        report: Callable[[], object],
+        job: Job,
         start: Tensor | None = None,
     ) -> Surface:
         """Condition on rows that come in batches. ``start`` is near the first block's solution."""
-        num_draws = num_draws or LANES - 1
+        num_draws, report = job.num_draws or LANES - 1, job.report
         _require_memory(geometry, num_draws, 400 * geometry.layout.size)
         blocks = (
             space.solve(batches, k, (_SLOW_TOLERANCE, DRAW_TOLERANCE), None if k else start, report)
@@ -102,9 +99,8 @@ class Surface:
         return self.geometry.input_map(x.to(self.mean.device))
 
     def mean_at(self, points: Tensor) -> Tensor:
-        return (
-            self.offset + self.scale * gather(self.geometry.layout, points, self.mean)[:, 0].cpu()
-        )
+        values = gather(self.geometry.layout, points, self.mean)
+        return self.offset + self.scale * values[:, 0].cpu()
 
     def _root(self, points: Tensor) -> Tensor:
         """V, (n, S), where the posterior covariance is ``V V^T``."""
@@ -176,10 +172,8 @@ class Surface:
 
     def to_tensors(self) -> dict[str, Tensor]:
         affine = torch.tensor([self.offset, self.scale], dtype=torch.float64)
-        own = {"mean": self.mean, "affine": affine} | {
-            f"draws{k}": d for k, d in enumerate(self.draws)
-        }
-        return self.geometry.to_tensors() | own
+        draws = {f"draws{k}": block for k, block in enumerate(self.draws)}
+        return self.geometry.to_tensors() | {"mean": self.mean, "affine": affine} | draws
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Surface:

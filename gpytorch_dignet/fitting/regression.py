@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import gpytorch
@@ -14,21 +14,21 @@ import scipy.stats
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
+from ..data.rows import Rows
+from ..data.shards import Shards
+from ..data.training_set import Output
 from ..kernels.interpolation_kernel import DigitalNetInterpolationKernel
 from ..models.exact import DigitalNetGP
 from ..planning.pilot import trainable
 from ..solver import weight_space
 from ..solver.covariance import NetCovariance
 from ..solver.preconditioner import Preconditioner
-from ..solver.ranks import Ranks
 from ..solver.system import build_system
 from ..solver.training import Regression, optimise
 from ..solver.weight_space import Batch, WeightSpace
-from .rows import Rows
-from .shards import Shards
-from .stages import stages
+from .job import Job
+from .stages import plan, stages
 from .surface import DENSE_SIZE, SMALL, Surface
-from .training_set import Output
 
 #: Of very many rows, the residuals at about this many set the noise.
 _CHECKED_ROWS = 50_000
@@ -73,31 +73,18 @@ class RegressionFit:
     freedom: float
 
     @classmethod
-    def fit(
-        cls,
-        output: Output,
-        bounds: Any,
-        layout: str,
-        num_draws: int | None,
-        seed: int,
-        ranks: Ranks,
-        report: Callable[[], object],
-    ) -> tuple[RegressionFit, Surface]:
+    def fit(cls, output: Output, bounds: Any, job: Job) -> tuple[RegressionFit, Surface]:
         """Train, condition on all rows, and calibrate."""
 
-        def train() -> tuple[RegressionFit, Preconditioner | None]:
-            options = output.whole.plan_options(bounds, layout)
-            return cls._train(output.rows, output.whole.num_planned, *options, seed, report)
-
         def in_memory() -> tuple[RegressionFit, Surface, float]:
-            fit, preconditioner = train()
-            return fit, *fit._in_memory(output.rows, num_draws, seed, report, preconditioner)
+            fit, preconditioner = cls._train(output, bounds, job)
+            return fit, *fit._in_memory(output.rows, job, preconditioner)
 
         if output.whole.shards:
-            fit = ranks.first(lambda: train()[0])
-            surface, factor = fit.condition(output, num_draws, seed, ranks, report)
+            fit = job.ranks.first(lambda: cls._train(output, bounds, job)[0])
+            surface, factor = fit.condition(output, job)
         else:
-            fit, surface, factor = ranks.first(in_memory)
+            fit, surface, factor = job.ranks.first(in_memory)
         if not output.rows.known.any():
             fit.kernel.net_weights *= factor**2
             fit.level *= factor**2
@@ -106,15 +93,10 @@ class RegressionFit:
 
     @classmethod
     def _train(
-        cls,
-        rows: Rows,
-        num_rows: int,
-        bounds: Any,
-        layout: str,
-        seed: int,
-        report: Callable[[], object],
+        cls, output: Output, bounds: Any, job: Job
     ) -> tuple[RegressionFit, Preconditioner | None]:
         """Also returns a preconditioner, if one covers all the rows."""
+        rows = output.rows
         unit, known = rows.typical_weight, rows.known[:, 0]
         trust = (rows.trusted_weights() / unit).clamp_min(1e-4)
         shares = trust.clamp_max(1) / trust.clamp_max(1).sum()
@@ -123,28 +105,26 @@ class RegressionFit:
         spread = float(shares @ (rows.targets[:, 0] - offset).square() + within) ** 0.5
         scale = spread or abs(offset) or 1.0
         targets = ((rows.targets - offset) / scale).float()
-        plan = DigitalNetInterpolationKernel.plan
-        guide = targets if spread else None
-        pilot = plan(rows.x, guide, bounds, layout, "linear", seed, trust, num_rows)
+        pilot = plan(output.whole, rows.x, targets if spread else None, trust, bounds, job)
         kernel, geometry, level = pilot.kernel, pilot.kernel.geometry, pilot.noise
         if known.any():
             level = max(level - float(known.median()) / scale**2, level / 10)
         if (freedom := _replicate_freedom(rows)) >= 10:  # replicates show the noise directly
             level = float(rows.squares.sum()) / freedom / unit / scale**2
         total, preconditioner = 0, None
-        for chosen, most, rate in stages(pilot, rows.x, seed):
+        for chosen, most, rate in stages(pilot, rows.x, job.seed):
             part = rows[chosen]
             objective = Regression(
                 geometry.layout,
                 geometry.input_map(part.x),
                 targets[chosen],
                 level,
-                seed,
+                job.seed,
                 part.weights / unit,
                 known[chosen] / scale**2,
                 (float(part.squares.sum()) / unit / scale**2, _replicate_freedom(part)),
             )
-            total += optimise(objective, kernel.spectrum, trainable(kernel), rate, most, report)
+            total += optimise(objective, kernel.spectrum, trainable(kernel), rate, most, job.report)
             level = objective.level.item()
             preconditioner = objective.preconditioner if len(chosen) == len(rows) else None
         freedom = float(objective.degrees_of_freedom(kernel.spectrum().detach()).sum())
@@ -159,32 +139,19 @@ class RegressionFit:
         return NetCovariance(geometry.layout, geometry.input_map(rows.x), self.kernel.spectrum())
 
     def _in_memory(
-        self,
-        rows: Rows,
-        num_draws: int | None,
-        seed: int,
-        report: Callable[[], object],
-        preconditioner: Preconditioner | None = None,
+        self, rows: Rows, job: Job, preconditioner: Preconditioner | None = None
     ) -> tuple[Surface, float]:
         if weight_space.suits(len(rows), self.freedom):
-            return self._in_passes(Shards.of(rows), 0, rows, 1, num_draws, seed, report)
+            return self._in_passes(Shards.of(rows), 0, rows, 1, job)
         (targets, noise), geometry = self._standardised(rows), self.kernel.geometry
-        count = num_draws or (127 if len(rows) <= SMALL else 31)
+        count = job.num_draws or (127 if len(rows) <= SMALL else 31)
         system = build_system(self._prior(rows), noise, DENSE_SIZE, preconditioner)
-        surface, residuals = Surface.condition(geometry, system, targets, count, seed)
-        return replace(surface, offset=self.offset, scale=self.scale), _calibration(
-            residuals, count
-        )
+        surface, residuals = Surface.condition(geometry, system, targets, count, job.seed)
+        surface.offset, surface.scale = self.offset, self.scale
+        return surface, _calibration(residuals, count)
 
     def _in_passes(
-        self,
-        shards: Shards,
-        target: int,
-        sample: Rows,
-        multiplicity: float,
-        num_draws: int | None,
-        seed: int,
-        report: Callable[[], object],
+        self, shards: Shards, target: int, sample: Rows, multiplicity: float, job: Job
     ) -> tuple[Surface, float]:
         geometry = self.kernel.geometry
 
@@ -195,32 +162,23 @@ class RegressionFit:
                 yield Batch(first, points, (1 / noise).float(), (targets / noise).float())
 
         precision = multiplicity / self._standardised(sample)[1]
-        space = WeightSpace(self._prior(sample), precision, shards.num_rows, seed, shards.ranks)
-        surface = Surface.in_passes(geometry, space, batches, num_draws, report)
-        surface = replace(surface, offset=self.offset, scale=self.scale)
+        space = WeightSpace(self._prior(sample), precision, shards.num_rows, job.seed, shards.ranks)
+        surface = Surface.in_passes(geometry, space, batches, job)
+        surface.offset, surface.scale = self.offset, self.scale
         errors, variance = self._errors(rows := _some(sample), surface)
         noise = self._standardised(rows)[1].cpu() * self.scale**2
         kept = (1 - space.temper * variance / noise).clamp_min(0.2)  # as the noise floor ensures
         return surface, _calibration(errors / kept / (noise + variance / kept).sqrt())
 
-    def condition(
-        self,
-        output: Output,
-        num_draws: int | None,
-        seed: int,
-        ranks: Ranks,
-        report: Callable[[], object],
-    ) -> tuple[Surface, float]:
+    def condition(self, output: Output, job: Job) -> tuple[Surface, float]:
         """Condition on all rows, with the hyperparameters as they are.
 
         Also returns the factor on all standard deviations that would calibrate them.
         """
-        whole, options = output.whole, (num_draws, seed, report)
+        whole = output.whole
         if whole.shards is None:
-            return ranks.first(lambda: self._in_memory(output.rows, *options))
-        return self._in_passes(
-            whole.shards, output.number, output.rows, whole.multiplicity, *options
-        )
+            return job.ranks.first(lambda: self._in_memory(output.rows, job))
+        return self._in_passes(whole.shards, output.number, output.rows, whole.multiplicity, job)
 
     def _errors(self, rows: Rows, surface: Surface) -> tuple[Tensor, Tensor]:
         """The residuals and latent variances, in the user's units."""

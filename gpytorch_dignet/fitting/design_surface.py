@@ -14,6 +14,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 
 from .. import limits
+from ..data.rows import Rows
 from ..designs.posterior import DesignPosterior
 from ..designs.recognition import Design, find_design, to_unit_cube
 from ..designs.spectrum import Spectrum, fit_spectrum
@@ -23,7 +24,7 @@ from ..nets.boxes import span
 from ..nets.input_map import FADE_RATE
 from ..nets.walsh import to_digits
 from ..primitives.hadamard import fwht
-from .rows import Rows
+from .job import Job
 
 
 def recognise(rows: Rows, bounds: Tensor) -> Design | None:
@@ -44,19 +45,15 @@ class DesignSurface:
 
     @classmethod
     def fit(
-        cls,
-        design: Design,
-        y: Tensor,
-        known: float,
-        bounds: Tensor,
-        loss: str,
-        report: Callable[[], object],
+        cls, rows: Rows, design: Design, bounds: Tensor, loss: str, job: Job
     ) -> tuple[DesignSurface, int]:
+        """Also returns the number of the optimiser's steps."""
+        y, known = rows.targets[:, 0], float(rows.known[0])
         offset = float(y.mean())
         scale = float(y.std()) or abs(offset) or 1.0
         digits, targets = design.digits.to(y.device), (y[design.order] - offset) / scale
         spectrum, variance, noise, steps = fit_spectrum(
-            digits, targets, known / scale**2, loss, report
+            digits, targets, known / scale**2, loss, job.report
         )
         posterior = DesignPosterior(spectrum, variance, noise, digits, fwht(targets))
         return cls(posterior, bounds, offset, scale), steps
@@ -98,9 +95,9 @@ class DesignSurface:
     ) -> tuple[Tensor, Tensor | None]:
         (mean, variance), kept = self.posterior.moments(points[0], with_variance), points[1]
         mean = self.offset + self.scale * kept.sqrt() * mean.cpu()
-        return mean, None if variance is None else self.scale**2 * (
-            kept * variance.cpu() + 1 - kept
-        )
+        if variance is None:
+            return mean, None
+        return mean, self.scale**2 * (kept * variance.cpu() + 1 - kept)
 
     def covariance(self, points: tuple[Tensor, Tensor]) -> Tensor:
         size = 24 * len(points[1]) * len(self.posterior.coefficients)
@@ -133,17 +130,15 @@ class DesignSurface:
         return self.offset + self.scale * mean, self.scale * variance**0.5
 
     def sobol_indices(self, box: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        indices, widths = (
-            part.nan_to_num(0).numpy(force=True) for part in self.posterior.sobol_indices()
-        )
-        return indices, widths
+        indices, widths = torch.stack(self.posterior.sobol_indices()).nan_to_num(0).cpu()
+        return indices.numpy(), widths.numpy()
 
     def to_tensors(self) -> dict[str, Tensor]:
         posterior, digits = self.posterior, self.posterior.digits
         numbers = [self.offset, self.scale, posterior.scale, posterior.noise]
+        powers = 1 << torch.arange(digits.shape[1].bit_length() - 1)
         return {
-            "generators": digits[:, 1 << torch.arange(digits.shape[1].bit_length() - 1)]
-            ^ digits[:, :1],
+            "generators": digits[:, powers] ^ digits[:, :1],
             "shift": digits[:, :1],
             "coefficients": posterior.coefficients,
             "spectrum": posterior.spectrum.logs,
@@ -154,10 +149,8 @@ class DesignSurface:
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> DesignSurface:
         offset, scale, variance, noise = tensors["numbers"].tolist()
-        digits = (
-            torch.from_numpy(span(tensors["generators"].numpy().T)).T.contiguous()
-            ^ tensors["shift"]
-        )
+        unshifted = torch.from_numpy(span(tensors["generators"].numpy().T))
+        digits = unshifted.T.contiguous() ^ tensors["shift"]
         posterior = DesignPosterior(
             Spectrum(tensors["spectrum"]), variance, noise, digits, tensors["coefficients"]
         )

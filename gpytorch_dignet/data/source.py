@@ -92,18 +92,20 @@ class Source:
         if not heaviest:
             raise ValueError("There are no rows, or their sample weights are all zero.")
         self._least = 1e-15 * heaviest  # lighter rows are lost in rounding
-        count = sum(np.count_nonzero(part.weights > self._least) for part in self.slices())
+        count = sum(np.count_nonzero(part.weights) for part in self.slices())
         self._first, self.num_rows = ranks.place(int(count))
 
     def slices(self) -> Iterator[Data]:
+        """This rank's rows, with negligible weights set to zero."""
         if self.data:
-            yield from (
-                self.data[at : at + CHUNK_ROWS] for at in range(0, len(self.data), CHUNK_ROWS)
-            )
+            for at in range(0, len(self.data), CHUNK_ROWS):
+                part = self.data[at : at + CHUNK_ROWS]
+                yield dataclasses.replace(part, weights=part.weights * (part.weights > self._least))
 
     def chunks(self) -> Iterator[Data]:
+        """This rank's rows that have weight."""
         for part in self.slices():
-            if (used := part.weights > self._least).any():
+            if (used := part.weights > 0).any():
                 yield part if used.all() else part[used]
 
     def sample(self, size: int, seed: int) -> Data:

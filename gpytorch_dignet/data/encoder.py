@@ -52,9 +52,6 @@ class Encoder:
         encoder.kept = [j for _, j in sorted(keys.values())] or [0]
         return encoder
 
-    def align(self, table: Table, owner: str) -> Table:
-        return table.aligned(self.names, self.kinds, owner)
-
     def _encode(self, table: Table) -> list[np.ndarray]:
         encoded: list[np.ndarray] = []
         for j, (column, rule) in enumerate(zip(table.columns, self.rules, strict=True)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.rows import Rows
+from ..data.shards import Shards
+from ..data.spool import spooled
+from ..data.training_set import TrainingSet
 from ..kernels.interpolation_kernel import DigitalNetInterpolationKernel
 from ..likelihoods.links import Link
 from ..planning.pilot import trainable
@@ -20,16 +24,12 @@ from ..solver import weight_space
 from ..solver.cg import ConvergenceError
 from ..solver.covariance import NetCovariance
 from ..solver.laplace import MAX_PRIOR_VARIANCE, Laplace
-from ..solver.ranks import Ranks
 from ..solver.sites import Sites, prior_offsets
 from ..solver.training import optimise
 from ..solver.weight_space import Batch, WeightSpace
-from .rows import Rows
-from .shards import Shards
-from .spool import spooled
-from .stages import stages
+from .job import Job
+from .stages import plan, stages
 from .surface import DENSE_SIZE, DRAW_TOLERANCE, Surface
-from .training_set import TrainingSet
 
 #: The sites have settled when an update moves the means by this many standard deviations.
 _SETTLED = 0.3
@@ -55,61 +55,39 @@ class ClassificationFit:
 
     @classmethod
     def fit(
-        cls,
-        whole: TrainingSet,
-        link: Link,
-        inference: str,
-        bounds: Any,
-        layout: str,
-        num_draws: int | None,
-        seed: int,
-        device: str | torch.device,
-        ranks: Ranks,
-        report: Callable[[], object],
+        cls, whole: TrainingSet, link: Link, inference: str, bounds: Any, job: Job
     ) -> tuple[ClassificationFit, list[Surface]]:
         """Train, and condition on all rows. Their targets are the shares of the classes."""
-        rows, options = whole.rows.to(device), whole.plan_options(bounds, layout)
-        fit, start = ranks.first(
-            lambda: cls._train(rows, whole.num_planned, link, inference, *options, seed, report)
-        )
-        return fit, fit.condition(whole, start, num_draws, ranks, report)
+        fit, start = job.ranks.first(lambda: cls._train(whole, link, inference, bounds, job))
+        return fit, fit.condition(whole, start, job)
 
     @classmethod
     def _train(
-        cls,
-        rows: Rows,
-        num_rows: int,
-        link: Link,
-        inference: str,
-        bounds: Any,
-        layout: str,
-        seed: int,
-        report: Callable[[], object],
+        cls, whole: TrainingSet, link: Link, inference: str, bounds: Any, job: Job
     ) -> tuple[ClassificationFit, list[Surface]]:
         """Also returns the rough posterior that the last stage reached."""
+        rows = whole.rows.to(job.device)
         shares = rows.targets[:, 1:] if rows.targets.shape[1] == 2 else rows.targets
         centred = shares - shares.mean(0)
         spread = centred.square().mean().sqrt()
         targets = (centred / spread).float() if spread > 1e-12 else None
-        plan = DigitalNetInterpolationKernel.plan
         trust = (rows.weights / rows.typical_weight).sqrt()
-        pilot = plan(rows.x, targets, bounds, layout, "linear", seed, trust, num_rows)
-        fit = cls(
-            pilot.kernel, link, inference, prior_offsets(link, _counts(rows), inference), seed
-        )
+        pilot = plan(whole, rows.x, targets, trust, bounds, job)
+        offsets = prior_offsets(link, _counts(rows), inference)
+        fit = cls(pilot.kernel, link, inference, offsets, job.seed)
         # The cleaner the pilot found the labels, the steeper the latent functions must be.
         within = rows.weights @ (shares * (1 - shares)).mean(1) / rows.weights.sum()
         noise = pilot.noise + (1 - pilot.noise) * float(within / (within + spread**2 + 1e-30))
         fit.extra = 10 * noise + 0.01
         fit.kernel.raw_net_weights += math.log(4 / (noise + 0.01))
         latest: list[Surface] = []
-        for chosen, most, rate in stages(pilot, rows.x, seed):
+        for chosen, most, rate in stages(pilot, rows.x, job.seed):
             sites = fit._sites(rows[chosen], latest)
             latest.clear()
             for _ in range(_WARM_UP):
                 sites.update(fit._spectrum())
             fit.num_steps += optimise(
-                sites, fit._spectrum, trainable(fit.kernel), 1.5 * rate, most, report
+                sites, fit._spectrum, trainable(fit.kernel), 1.5 * rate, most, job.report
             )
             fit.extra, latest = sites.extra, [*map(fit._rough, sites.tables())]
         fit.freedom = float((sites.precision * sites.variance).sum(0).max())
@@ -136,38 +114,27 @@ class ClassificationFit:
         layout = self.kernel.geometry.layout
         return Sites(layout, points, *rule, mean.T, variance.T, self.seed, self.extra)
 
-    def condition(
-        self,
-        whole: TrainingSet,
-        start: list[Surface],
-        num_draws: int | None,
-        ranks: Ranks,
-        report: Callable[[], object],
-    ) -> list[Surface]:
+    def condition(self, whole: TrainingSet, start: list[Surface], job: Job) -> list[Surface]:
         """Iterate the sites of all rows, from a rough posterior whose list is used up."""
         rows = whole.rows.to(self.offsets.device)
         if whole.shards:
-            arguments = whole.shards, rows, whole.multiplicity, start, num_draws, report
+            arguments = whole.shards, rows, whole.multiplicity, start, job
             surfaces, sharpness = self._in_passes(*arguments)
         else:
-            surfaces, sharpness = ranks.first(
-                lambda: self._in_memory(rows, start, num_draws, report)
-            )
+            surfaces, sharpness = job.ranks.first(lambda: self._in_memory(rows, start, job))
         for surface, offset in zip(surfaces, self.offsets.tolist(), strict=True):
             surface.offset = offset
             surface.mean *= sharpness
         return surfaces
 
-    def _in_memory(
-        self, rows: Rows, start: list[Surface], num_draws: int | None, report: Callable[[], object]
-    ) -> tuple[list[Surface], float]:
-        geometry, spectrum, sites = self.kernel.geometry, self._spectrum(), self._sites(rows, start)
+    def _in_memory(self, rows: Rows, start: list[Surface], job: Job) -> tuple[list[Surface], float]:
         if weight_space.suits(len(rows), self.freedom):
-            return self._in_passes(Shards.of(rows), rows, 1, start, num_draws, report)
+            return self._in_passes(Shards.of(rows), rows, 1, start, job)
+        geometry, spectrum, sites = self.kernel.geometry, self._spectrum(), self._sites(rows, start)
         start.clear()
         covariance = NetCovariance(geometry.layout, sites.points, spectrum)
         for _ in range(_MAX_UPDATES):
-            report()
+            job.report()
             moved = sites.update(spectrum, _SETTLED / 2, _FINAL_ITERATIONS)[1]
             if moved < _SETTLED or self.inference != "variational":
                 break
@@ -177,21 +144,15 @@ class ClassificationFit:
             prior_mean = self.offsets.expand(len(rows), -1)
             laplace = Laplace(covariance, self.link, _counts(rows), prior_mean, DENSE_SIZE)
             sites.settle_at(laplace.mode - prior_mean)
-        count, surfaces = num_draws or (47 if len(self.offsets) <= 2 else 15), []
+        count, surfaces = job.num_draws or (47 if len(self.offsets) <= 2 else 15), []
         for latent in range(len(self.offsets)):
             system, _, targets = sites.regression(covariance, latent)
             surfaces.append(Surface.condition(geometry, system, targets, count, self.seed)[0])
-            report()
+            job.report()
         return surfaces, sites.sharpness()
 
     def _in_passes(
-        self,
-        shards: Shards,
-        sample: Rows,
-        multiplicity: float,
-        surfaces: list[Surface],
-        num_draws: int | None,
-        report: Callable[[], object],
+        self, shards: Shards, sample: Rows, multiplicity: float, surfaces: list[Surface], job: Job
     ) -> tuple[list[Surface], float]:
         """The same iteration in weight space. The sample tells when the sites have settled."""
         geometry, device = self.kernel.geometry, self.offsets.device
@@ -223,7 +184,9 @@ class ClassificationFit:
         for _ in range(_MAX_UPDATES):
             stored, tolerances = spooled(moved_sites()), (_SETTLED, 2 * DRAW_TOLERANCE)
             for k, space in enumerate(spaces):
-                solutions[k] = space.solve(partial(batches, k), 0, tolerances, solutions[k], report)
+                solutions[k] = space.solve(
+                    partial(batches, k), 0, tolerances, solutions[k], job.report
+                )
                 surfaces[k] = self._rough(space.tables(solutions[k]))
             before, watched = watched.mean, self._sites(sample, surfaces)
             moved = shards.ranks.first(partial(watched.distance, before))
@@ -232,8 +195,9 @@ class ClassificationFit:
         else:
             raise _unsettled()
         for k, space in enumerate(spaces):
-            arguments = partial(batches, k), num_draws, report, solutions.pop(0)
-            surfaces[k] = Surface.in_passes(geometry, space, *arguments)
+            surfaces[k] = Surface.in_passes(
+                geometry, space, partial(batches, k), job, solutions.pop(0)
+            )
         return surfaces, shards.ranks.first(watched.sharpness)
 
 

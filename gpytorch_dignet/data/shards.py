@@ -36,14 +36,14 @@ class Shards:
 
     def with_shared(self, rows: Rows) -> Shards:
         """Add rows that every rank has."""
-        return self.with_own([] if self.ranks.own else [rows], self.ranks)
+        return self.with_own([] if self.ranks.own else [rows])
 
-    def with_own(self, chunks: Iterable[Rows], ranks: Ranks) -> Shards:
+    def with_own(self, chunks: Iterable[Rows]) -> Shards:
         """Add the rows that each rank has of its own."""
         kept: list[np.ndarray] = []
         matrices = (torch.column_stack(chunk.tensors()[:4]).numpy() for chunk in chunks)
-        ranks.each(lambda: kept.append(spooled(matrices)))
-        before, added = ranks.place(len(kept[0]))
+        self.ranks.each(lambda: kept.append(spooled(matrices)))
+        before, added = self.ranks.place(len(kept[0]))
         parts = (*self.parts, (self.num_rows + before, kept[0]))
         return dataclasses.replace(self, parts=parts, num_rows=self.num_rows + added)
 

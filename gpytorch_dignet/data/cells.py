@@ -53,6 +53,7 @@ class Cells:
     strays: Rows
     box: np.ndarray
     log_lengths: np.ndarray
+    ranks: Ranks
     depth: int = _ALL_DIGITS
 
     def _sorted(self, rows: Rows) -> tuple[Rows, np.ndarray]:
@@ -80,9 +81,11 @@ class Cells:
         inside = ((rows.x >= low - slack) & (rows.x <= high + slack)).all(1)
         strays, (rows, shared) = rows[~inside], self._sorted(rows if inside.all() else rows[inside])
         depth = int(np.count_nonzero(_occupied(shared, self.depth) <= MAX_CELLS)) - 1
-        return Cells(rows.pooled(shared < depth), strays, self.box, self.log_lengths, depth)
+        return dataclasses.replace(
+            self, rows=rows.pooled(shared < depth), strays=strays, depth=depth
+        )
 
-    def with_own(self, chunks: Iterable[Rows], ranks: Ranks) -> Cells:
+    def with_own(self, chunks: Iterable[Rows]) -> Cells:
         """Add the rows that each rank has of its own."""
         empty = dataclasses.replace(self, rows=self.rows[:0], strays=self.strays[:0])
 
@@ -94,7 +97,9 @@ class Cells:
                     cells, waiting = cells.with_shared(*waiting), []
             return cells.with_shared(*waiting) if waiting else cells
 
-        parts = [part for part in (self, *ranks.each(pool)) if len(part.rows) or len(part.strays)]
+        parts = [
+            part for part in (self, *self.ranks.each(pool)) if len(part.rows) or len(part.strays)
+        ]
         if len(parts) == 1:
             return parts[0]
         coarsest = dataclasses.replace(empty, depth=min(part.depth for part in parts))
@@ -122,9 +127,8 @@ class Cells:
         if depth == _ALL_DIGITS:
             return Rows.join([best, self.strays]), False
         # What varies within the finest cells measures the noise only if merging found them quiet.
-        measured = (
-            best is not rows and total > _LEAST_ROWS_PER_CELL * len(rows) and not rows.known.any()
-        )
+        crowded = total > _LEAST_ROWS_PER_CELL * len(rows)
+        measured = best is not rows and crowded and not rows.known.any()
         level = measured * rows.squares.sum(0) / max(total - len(rows), 1)
         best = dataclasses.replace(best, squares=torch.outer(best.counts - 1, level))
         return Rows.join([best, self.strays]), True

@@ -1,0 +1,1 @@
+"""From the tables that users hold to encoded rows: reading, sampling, pooling and spooling."""

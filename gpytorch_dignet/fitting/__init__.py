@@ -1,0 +1,1 @@
+"""The estimators' default policy, from encoded rows to fitted surfaces."""
