@@ -21,8 +21,8 @@ from sklearn.datasets import make_friedman1
 import gpytorch_dignet as dignet
 
 COLUMNS, QUERIES = 5, 1_000_000
-#: These solve for all rows in each step of training, so they stop at fewer.
-MOST_ROWS = {"ExactGP": 100_000, "BoTorch": 100_000}
+#: BoTorch's line searches solve for all rows a dozen times, so its fit stops at this many.
+MOST_FITTED_ROWS = 100_000
 START = """
 import time; start = time.perf_counter()
 import gpytorch, sklearn.base; between = time.perf_counter()
@@ -105,11 +105,15 @@ def botorch(clock: Clock, x: np.ndarray, y: np.ndarray, _: np.ndarray) -> None:
     from botorch.optim import optimize_acqf
 
     inputs, targets = torch.tensor(x), torch.tensor(y)
-    with clock("fit, 5 iterations"):
-        kernel = dignet.DigitalNetInterpolationKernel.from_data(inputs, targets)
-        model = SingleTaskGP(inputs, targets[:, None], covar_module=kernel)
-        mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-        fit_gpytorch_mll(mll, optimizer_kwargs={"options": {"maxiter": 5}})
+    kernel = dignet.DigitalNetInterpolationKernel.from_data(inputs, targets)
+    model = SingleTaskGP(inputs, targets[:, None], covar_module=kernel)
+    model.likelihood.noise = 0.05
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    with clock("one step"):
+        mll(model(inputs), model.train_targets).backward()
+    if len(x) <= MOST_FITTED_ROWS:
+        with clock("fit, 5 iterations"):
+            fit_gpytorch_mll(mll, optimizer_kwargs={"options": {"maxiter": 5}})
     with clock("optimize_acqf"):
         bounds = torch.stack([torch.zeros(COLUMNS), torch.ones(COLUMNS)]).double()
         improvement = LogExpectedImprovement(model, targets.max())
@@ -148,10 +152,10 @@ def main() -> None:
     parser.add_argument("--interfaces", nargs="+", default=[*INTERFACES], choices=INTERFACES)
     args, rows = parser.parse_args(), []
     for name in args.interfaces:
-        sizes = [n for n in args.rows if n <= MOST_ROWS.get(name, n)]
-        runs = [harness.run(args.out, f"{name} {n}", measure, name, n)[0] for n in sizes]
-        rest = ["not run"] * (len(args.rows) - len(sizes))
-        rows += [(name, call, *(f"{run[call]:.3g}" for run in runs), *rest) for call in runs[0]]
+        runs = [harness.run(args.out, f"{name} {n}", measure, name, n)[0] for n in args.rows]
+        for call in runs[0]:
+            cells = (f"{run[call]:.3g}" if call in run else "not run" for run in runs)
+            rows.append((name, call, *cells))
     header = "interface", "seconds", *(f"{n:,} rows" for n in args.rows)
     harness.write_table(args.out / "interfaces.md", header, rows)
     (record,) = harness.run(args.out, "start", start)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..solver import weight_space
 from ..solver.ranks import Ranks
@@ -46,6 +47,12 @@ class Shards:
         before, added = self.ranks.place(len(kept[0]))
         parts = (*self.parts, (self.num_rows + before, kept[0]))
         return dataclasses.replace(self, parts=parts, num_rows=self.num_rows + added)
+
+    def newest(self) -> Tensor:
+        """The places of at most a batch of the rows that this rank added last."""
+        matrix, width = self.parts[-1][1], self.like.x.shape[1]
+        spread = matrix[:: len(matrix) // weight_space.BATCH_ROWS + 1, :width]
+        return torch.tensor(spread).view(-1, width)
 
     def batches(self, device: torch.device | str) -> Iterator[tuple[int, Rows]]:
         size, like = weight_space.BATCH_ROWS, self.like

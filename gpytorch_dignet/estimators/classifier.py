@@ -137,9 +137,10 @@ class DigitalNetGPClassifier(Classifier, DigitalNetEstimator):
         unfitted = np.delete(self._count(sample.y, sample.weights), self._order, axis=1).any(1)
         if unfitted.any():
             raise ValueError(f"The classes {np.unique(sample.y[unfitted])} are new. Fit again.")
+        resume = self._set.shards is not None
         self._absorb(job, self._set, source, self._encode(sample))
         if self._set.sample.mostly_within(self._model.kernel.geometry):
-            self.surfaces_ = self._model.condition(self._set, [*self.surfaces_], job)
+            self.surfaces_ = self._model.condition(self._set, [*self.surfaces_], job, resume)
         else:
             self._train(job)
 

@@ -214,12 +214,13 @@ class DigitalNetGPRegressor(MultiOutputMixin, RegressorMixin, Sensitivity, Digit
             )
         low, high = self._extent(sample)
         self._box = np.stack([np.fmin(self._box[0], low), np.fmax(self._box[1], high)])
+        earlier = self.surfaces_ if self._set.shards else [None] * len(self.surfaces_)
         self._absorb(job, self._set, source, self._encode(sample), whole)
         rows = self._set.sample
         if self._fits and all(rows.mostly_within(fit.kernel.geometry) for fit in self._fits):
             self.surfaces_ = [
-                fit.condition(output, job)[0]
-                for fit, output in zip(self._fits, self._outputs(), strict=True)
+                fit.condition(output, job, surface)[0]
+                for fit, output, surface in zip(self._fits, self._outputs(), earlier, strict=True)
             ]
         elif (design := self._design()) and self.is_design_:
             outputs = zip(self.surfaces_, rows.targets.T.to(self.device), strict=True)

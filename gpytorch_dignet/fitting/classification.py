@@ -114,11 +114,16 @@ class ClassificationFit:
         layout = self.kernel.geometry.layout
         return Sites(layout, points, *rule, mean.T, variance.T, self.seed, self.extra)
 
-    def condition(self, whole: TrainingSet, start: list[Surface], job: Job) -> list[Surface]:
-        """Iterate the sites of all rows, from a rough posterior whose list is used up."""
+    def condition(
+        self, whole: TrainingSet, start: list[Surface], job: Job, resume: bool = False
+    ) -> list[Surface]:
+        """Iterate the sites of all rows, from a rough posterior whose list is used up.
+
+        To ``resume``, that is the posterior from before the last of several shards was added.
+        """
         rows = whole.rows.to(self.offsets.device)
         if whole.shards:
-            arguments = whole.shards, rows, whole.multiplicity, start, job
+            arguments = whole.shards, rows, whole.multiplicity, start, job, resume
             surfaces, sharpness = self._in_passes(*arguments)
         else:
             surfaces, sharpness = job.ranks.first(lambda: self._in_memory(rows, start, job))
@@ -152,7 +157,13 @@ class ClassificationFit:
         return surfaces, sites.sharpness()
 
     def _in_passes(
-        self, shards: Shards, sample: Rows, multiplicity: float, surfaces: list[Surface], job: Job
+        self,
+        shards: Shards,
+        sample: Rows,
+        multiplicity: float,
+        surfaces: list[Surface],
+        job: Job,
+        resume: bool = False,
     ) -> tuple[list[Surface], float]:
         """The same iteration in weight space. The sample tells when the sites have settled."""
         geometry, device = self.kernel.geometry, self.offsets.device
@@ -180,7 +191,10 @@ class ClassificationFit:
             for first, rows, sites in with_sites():
                 yield Batch(first, geometry.input_map(rows.x), *sites[:, latent].T)
 
-        solutions: list[Any] = [None] * len(spaces)
+        solutions: list[Any] = [
+            space.resume(surface.first_block(), surface.locate(shards.newest())) if resume else None
+            for space, surface in zip(spaces, surfaces, strict=True)
+        ]
         for _ in range(_MAX_UPDATES):
             stored, tolerances = spooled(moved_sites()), (_SETTLED, 2 * DRAW_TOLERANCE)
             for k, space in enumerate(spaces):

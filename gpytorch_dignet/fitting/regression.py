@@ -62,15 +62,18 @@ class RegressionFit:
     """Hyperparameters for one target, which the kernel sees as ``(y - offset) / scale``.
 
     A row has the noise variance ``known + level / weight`` in those units. ``freedom`` is the
-    number of parameters that the last stage of training determined.
+    number of parameters that the last stage of training determined, and ``is_stiff`` tells if its
+    solves were slow.
     """
 
     kernel: DigitalNetInterpolationKernel
     level: float
     offset: float
     scale: float
+    seed: int
     num_steps: int
     freedom: float
+    is_stiff: bool
 
     @classmethod
     def fit(cls, output: Output, bounds: Any, job: Job) -> tuple[RegressionFit, Surface]:
@@ -126,9 +129,10 @@ class RegressionFit:
             )
             total += optimise(objective, kernel.spectrum, trainable(kernel), rate, most, job.report)
             level = objective.level.item()
-            preconditioner = objective.preconditioner if len(chosen) == len(rows) else None
+            preconditioner = objective.solver.preconditioner if len(chosen) == len(rows) else None
         freedom = float(objective.degrees_of_freedom(kernel.spectrum().detach()).sum())
-        return cls(kernel, level * unit, offset, scale, total, freedom), preconditioner
+        training = job.seed, total, freedom, objective.solver.is_stiff
+        return cls(kernel, level * unit, offset, scale, *training), preconditioner
 
     def _standardised(self, rows: Rows) -> tuple[Tensor, Tensor]:
         noise = rows.known[:, 0] / self.scale**2 + self.level / rows.weights
@@ -141,17 +145,23 @@ class RegressionFit:
     def _in_memory(
         self, rows: Rows, job: Job, preconditioner: Preconditioner | None = None
     ) -> tuple[Surface, float]:
-        if weight_space.suits(len(rows), self.freedom):
+        if weight_space.suits(len(rows), self.freedom, self.is_stiff):
             return self._in_passes(Shards.of(rows), 0, rows, 1, job)
         (targets, noise), geometry = self._standardised(rows), self.kernel.geometry
         count = job.num_draws or (127 if len(rows) <= SMALL else 31)
         system = build_system(self._prior(rows), noise, DENSE_SIZE, preconditioner)
-        surface, residuals = Surface.condition(geometry, system, targets, count, job.seed)
+        surface, residuals = Surface.condition(geometry, system, targets, count, self.seed)
         surface.offset, surface.scale = self.offset, self.scale
         return surface, _calibration(residuals, count)
 
     def _in_passes(
-        self, shards: Shards, target: int, sample: Rows, multiplicity: float, job: Job
+        self,
+        shards: Shards,
+        target: int,
+        sample: Rows,
+        multiplicity: float,
+        job: Job,
+        earlier: Surface | None = None,
     ) -> tuple[Surface, float]:
         geometry = self.kernel.geometry
 
@@ -162,23 +172,32 @@ class RegressionFit:
                 yield Batch(first, points, (1 / noise).float(), (targets / noise).float())
 
         precision = multiplicity / self._standardised(sample)[1]
-        space = WeightSpace(self._prior(sample), precision, shards.num_rows, job.seed, shards.ranks)
-        surface = Surface.in_passes(geometry, space, batches, job)
+        space = WeightSpace(
+            self._prior(sample), precision, shards.num_rows, self.seed, shards.ranks
+        )
+        start = None
+        if earlier:
+            start = space.resume(earlier.first_block(), earlier.locate(shards.newest()))
+        surface = Surface.in_passes(geometry, space, batches, job, start)
         surface.offset, surface.scale = self.offset, self.scale
         errors, variance = self._errors(rows := _some(sample), surface)
         noise = self._standardised(rows)[1].cpu() * self.scale**2
-        kept = (1 - space.temper * variance / noise).clamp_min(0.2)  # as the noise floor ensures
+        kept = (1 - variance / noise).clamp_min(0.2)  # as the noise floor ensures
         return surface, _calibration(errors / kept / (noise + variance / kept).sqrt())
 
-    def condition(self, output: Output, job: Job) -> tuple[Surface, float]:
+    def condition(
+        self, output: Output, job: Job, earlier: Surface | None = None
+    ) -> tuple[Surface, float]:
         """Condition on all rows, with the hyperparameters as they are.
 
+        ``earlier`` is the surface from before the last shard was added, if there were others.
         Also returns the factor on all standard deviations that would calibrate them.
         """
         whole = output.whole
         if whole.shards is None:
             return job.ranks.first(lambda: self._in_memory(output.rows, job))
-        return self._in_passes(whole.shards, output.number, output.rows, whole.multiplicity, job)
+        rows = whole.shards, output.number, output.rows, whole.multiplicity
+        return self._in_passes(*rows, job, earlier)
 
     def _errors(self, rows: Rows, surface: Surface) -> tuple[Tensor, Tensor]:
         """The residuals and latent variances, in the user's units."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import limits
 from ..nets.geometry import Geometry
 from ..primitives.interpolation import LANES, gather
-from ..solver.posterior import posterior_draws
+from ..solver.posterior import keep_draws_, posterior_draws
 from ..solver.system import IterativeSystem, System
 from ..solver.weight_space import Batches, WeightSpace
 from .job import Job
@@ -80,20 +80,25 @@ class Surface:
         start: Tensor | None = None,
     ) -> Surface:
         """Condition on rows that come in batches. ``start`` is near the first block's solution."""
-        num_draws, report = job.num_draws or LANES - 1, job.report
+        num_draws, tolerances = job.num_draws or LANES - 1, (_SLOW_TOLERANCE, DRAW_TOLERANCE)
         _require_memory(geometry, num_draws, 400 * geometry.layout.size)
-        blocks = (
-            space.solve(batches, k, (_SLOW_TOLERANCE, DRAW_TOLERANCE), None if k else start, report)
-            for k in range(num_draws // LANES + 1)
-        )
-        return cls.from_blocks(geometry, [*map(space.tables, blocks)], num_draws)
+        first = space.tables(space.solve(batches, 0, tolerances, start, job.report))
+        rest = space.further_blocks(batches, num_draws, DRAW_TOLERANCE, job.report)
+        return cls.from_blocks(geometry, [first, *rest], num_draws)
 
     @classmethod
     def from_blocks(cls, geometry: Geometry, blocks: list[Tensor], num_draws: int) -> Surface:
         """Take over tables whose first column is the mean, and whose next ones are draws."""
         mean = blocks[0][:, :1].double().contiguous()
-        blocks[0][:, 0] = blocks[-1][:, num_draws % LANES + 1 :] = 0
-        return cls(geometry, mean, [block.mul_(num_draws**-0.5) for block in blocks])
+        draws = [block.mul_(num_draws**-0.5) for block in keep_draws_(blocks, num_draws)]
+        return cls(geometry, mean, draws)
+
+    def first_block(self) -> Tensor:
+        """A copy of the first of the tables that :meth:`from_blocks` took."""
+        num_draws = sum(int(block.any(0).sum()) for block in self.draws)
+        block = self.draws[0] * num_draws**0.5
+        block[:, :1] = self.mean
+        return block
 
     def locate(self, x: Tensor) -> Tensor:
         return self.geometry.input_map(x.to(self.mean.device))

@@ -26,6 +26,11 @@ from ..solver.posterior import Posterior, condition
 _MISSING_NOISE = 1e10
 
 
+def _default_draws(num_rows: int) -> int:
+    """With more rows, draws cost more, and the function holds less of a prediction's variance."""
+    return 256 if num_rows <= 20_000 else 128 if num_rows <= 250_000 else 31
+
+
 class RebuildingStrategy(DefaultPredictionStrategy):
     """A strategy whose caches cannot be updated, so fantasies start again from all the data."""
 
@@ -102,7 +107,7 @@ class DigitalNetPredictionStrategy(RebuildingStrategy):
             huge = _MISSING_NOISE * noisy.diagonal().max()
             residual, noise = residual.masked_fill(missing, 0), torch.where(missing, huge, noise)
         self._batch_shape = torch.broadcast_shapes(noisy.batch_shape, residual.shape[:-1])
-        count = settings.num_posterior_draws.value() or (256 if self.num_train <= 20_000 else 128)
+        count = settings.num_posterior_draws.value() or _default_draws(self.num_train)
         posteriors = []
         for index in np.ndindex(*self._batch_shape):
             rows = as_covariance(noisy._linear_op.detach(), [index])

@@ -139,7 +139,7 @@ def gather(layout: Layout, points: Tensor, tables: Tensor) -> Tensor:
     """Return ``W @ tables`` for any number of columns, differentiably in both tensors."""
     points = points.contiguous()
     parts = [_Gather.apply(layout, points, part) for part in tables.split(LANES, dim=1)]
-    return torch.cat(parts, dim=1)
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def entries(layout: Layout, left: Tensor, right: Tensor, column: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from .weight_space import Batches, WeightSpace, held_batches
 
 #: The errors, in posterior standard deviations, that solves may leave in a mean and in a draw.
 MEAN_TOLERANCE, DRAW_TOLERANCE = 0.005, 0.15
-#: Tables of this many rows are solved in weight space, unless that would have to be tempered.
+#: Tables of this many rows are solved in weight space, unless that would soften their prior.
 _WEIGHT_SPACE_ROWS, _MEAN_TOLERANCE_IN_PASSES = 1 << 17, 0.03
 _draw_lock = threading.Lock()
 
@@ -150,13 +150,17 @@ def _draws_by_rows(system: System, count: int) -> list[Tensor]:
     ).blocks
 
 
-@torch.no_grad()
-def _draws_in_passes(space: WeightSpace, batches: Batches, count: int) -> list[Tensor]:
-    blocks = []
-    for number, done in enumerate(range(0, count, LANES), 1):
-        blocks.append(space.tables(space.solve(batches, number, (0, DRAW_TOLERANCE))))
-        blocks[-1][:, count - done :] = 0
+def keep_draws_(blocks: list[Tensor], count: int) -> list[Tensor]:
+    """Clear all but ``count`` draws from blocks whose first column is the mean."""
+    blocks[0][:, 0] = blocks[-1][:, count % LANES + 1 :] = 0
     return blocks
+
+
+@torch.no_grad()
+def _draws_in_passes(
+    space: WeightSpace, batches: Batches, first: Tensor, count: int
+) -> list[Tensor]:
+    return keep_draws_([first, *space.further_blocks(batches, count, DRAW_TOLERANCE)], count)
 
 
 def around(mean: Tensor, system: System, num_draws: int) -> Posterior:
@@ -174,11 +178,12 @@ def condition(
     large_table = len(noise) >= _WEIGHT_SPACE_ROWS and not has_cheap_entries(covariance)
     if large_table and isinstance(covariance, NetCovariance) and (noise > 0).all():
         space = WeightSpace(covariance, 1 / noise, len(noise), 0, Ranks())
-        if space.temper == 1:
+        if space.landmarks.is_exact:
             batches = held_batches(covariance.points, 1 / noise, residual / noise)
-            solution = space.solve(batches, 0, (_MEAN_TOLERANCE_IN_PASSES, DRAW_TOLERANCE))
-            mean = space.tables(solution)[:, :1].double()
-            return SampledPosterior(partial(_draws_in_passes, space, batches), mean, num_draws)
+            tolerances = _MEAN_TOLERANCE_IN_PASSES, DRAW_TOLERANCE
+            first = space.tables(space.solve(batches, 0, tolerances))
+            draws = partial(_draws_in_passes, space, batches, first)
+            return SampledPosterior(draws, first[:, :1].double(), num_draws)
     system = build_system(covariance, noise, max_dense_size)
     solution = system.solve(residual.unsqueeze(1), MEAN_TOLERANCE)
     return around(covariance.lift(solution), system, num_draws)

@@ -73,8 +73,14 @@ class Preconditioner:
 
     def low_rank_power(self, values: Tensor, exponent: float = -1) -> Tensor:
         """Multiply by a power of ``I + U diag(gains) U^T``."""
-        basis, change = self._basis.to(values), ((1 + self._gains) ** exponent - 1).to(values)
-        return torch.addmm(values, basis, change.unsqueeze(1) * (basis.T @ values))
+        basis = self._basis if values.dtype == torch.float32 else self._wide_basis
+        change = ((1 + self._gains) ** exponent - 1).to(values)
+        # With four columns, MKL takes several times as long over ``basis.T @ values``.
+        return torch.addmm(values, basis, (values.T @ basis * change).T.contiguous())
+
+    @cached_property
+    def _wide_basis(self) -> Tensor:
+        return self._basis.double()
 
     def __call__(self, values: Tensor) -> Tensor:
         return self.whitener.matmul(self.low_rank_power(self.whitener.t_matmul(values)))

@@ -23,6 +23,9 @@ _PROBE_BUDGET = 400_000
 _FLOAT32_PASS = 300
 #: A solve that takes this many steps is worth a stronger preconditioner.
 _PATIENCE = 70
+#: In few columns, a rough solve with a residual above this goes on for up to so many steps.
+#: Its gradient would otherwise starve the fine nets on smooth data.
+_RESCUE_TOLERANCE, _RESCUE_STEPS = 3.0, 40
 
 
 class Terms(NamedTuple):
@@ -74,6 +77,8 @@ class IterativeSystem:
         self._noise32, self._weights = self._noise.float(), 1 / (self._noise[:, 0] * len(noise))
         #: Columns to solve together: sharing saves products, but costs dense arithmetic.
         self.width = LANES if self.preconditioner.is_cheap or len(noise) > 1 << 18 else 4 * LANES
+        #: Whether the last call of :meth:`improve` took many steps.
+        self.is_stiff = False
 
     def _matmul(self, values: Tensor) -> Tensor:
         noise = self._noise32 if values.dtype == torch.float32 else self._noise
@@ -146,7 +151,7 @@ class IterativeSystem:
     def improve(
         self, rhs: Tensor, start: Tensor, tolerance: float, most: int, smooth: bool = False
     ) -> Tensor:
-        """Take at most ``most`` float32 steps from ``start``, without a check.
+        """Take float32 steps from ``start``, as a rule at most ``most``, without a check.
 
         This serves the steps of an optimiser; its results are never answers. Ask for the
         ``smooth`` solution where it is used to predict.
@@ -155,11 +160,13 @@ class IterativeSystem:
         image = self._matmul(start) if start.any() else start
         gain = (column_dots(rhs, start) / column_dots(image, start)).nan_to_num(0, 0, 0)
         cg = self._block_cg(rhs - image * gain)
-        goal = tolerance**2 * self.preconditioner.leverage
-        for step in range(most):
+        for step in range(max(most, _RESCUE_STEPS * self.preconditioner.is_cheap)):
             cg.step()
+            allowed = tolerance if step + 1 < most else _RESCUE_TOLERANCE
+            goal = allowed**2 * self.preconditioner.leverage
             if is_checked(step, rhs) and self._size(cg.residual).mean() <= goal:
                 break
+        self.is_stiff = step >= _RESCUE_STEPS / 2
         return self._unsort(torch.addcmul(cg.solution if smooth else cg.iterate, start, gain))
 
     def inv_quad_logdet(self, rhs: Tensor) -> Terms:
@@ -195,7 +202,8 @@ class IterativeSystem:
                     break
             solution = cg.solution.double()
             residual = rhs - self._whitened(solution)
-            if (column_dots(residual, power(residual)) <= 2 * goal).all():
+            rounded = residual.to(dtype)
+            if (column_dots(rounded, power(rounded)) <= 2 * goal).all():
                 return column_dots(solution, rhs + residual), cg.log_quadrature(), cg.solution
         raise _failure()
 

@@ -69,7 +69,7 @@ class WarmSolver:
     def __init__(self) -> None:
         self.solution: Tensor | None = None
         self.preconditioner: Preconditioner | None = None
-        self._calls = 0
+        self._calls, self.is_stiff = 0, False
 
     def __call__(self, covariance: NetCovariance, noise: Tensor, rhs: Tensor) -> Tensor:
         lent = self.preconditioner if self._calls % _REFRESH else None
@@ -77,6 +77,7 @@ class WarmSolver:
         start = torch.zeros_like(rhs) if self.solution is None else self.solution
         self.solution = system.improve(rhs, start, _INNER_TOLERANCE, _INNER_STEPS)
         self.preconditioner, self._calls = system.preconditioner, self._calls + 1
+        self.is_stiff = system.is_stiff
         return self.solution
 
 
@@ -102,7 +103,7 @@ class Regression:
         self._known, self._weights, self._replicates = known, weights, replicates
         n, self._outputs = targets.shape
         columns = LANES * -(-(self._outputs + (8 if n > 4000 else 24)) // LANES)
-        self._draws, self._solver = PriorDraws(layout, points, columns, seed), WarmSolver()
+        self._draws, self.solver = PriorDraws(layout, points, columns, seed), WarmSolver()
         self._probe_weights = self._targets.new_full((columns,), 1 / (columns - self._outputs))
         self._probe_weights[: self._outputs] = 0
         self._floor = noise_floor(n)
@@ -125,7 +126,7 @@ class Regression:
             rhs = self._draws.functions(covariance)
             rhs.addcmul_(self._draws.errors, noise.sqrt()[:, None])
             rhs[:, : self._outputs] = self._targets
-            solution = self._solver(covariance, noise.detach(), rhs)
+            solution = self.solver(covariance, noise.detach(), rhs)
             signs = self._outputs * self._probe_weights
             signs[: self._outputs] = -1
             by_spectrum, by_noise = covariance.energy(solution, signs), solution.square() @ signs
@@ -136,25 +137,21 @@ class Regression:
         by_replicates = squares / level + freedom * level.log()
         return (spectrum @ by_spectrum + noise @ by_noise + by_replicates) / 2
 
-    @property
-    def preconditioner(self) -> Preconditioner | None:
-        return self._solver.preconditioner
-
     @torch.no_grad()
     def mean_tables(self, spectrum: Tensor) -> Tensor:
         """The posterior mean, to the accuracy that comparing pilots needs."""
-        assert self._solver.solution is not None
+        assert self.solver.solution is not None
         covariance = NetCovariance(self._layout, self._points, spectrum.detach())
-        start = self._solver.solution[:, : self._outputs]
+        start = self.solver.solution[:, : self._outputs]
         system = IterativeSystem(covariance, self.noise.detach())
         return covariance.lift(system.solve(self._targets, _PILOT_TOLERANCE, start))
 
     @torch.no_grad()
     def degrees_of_freedom(self, spectrum: Tensor) -> Tensor:
         """How many parameters the data determine in each net, as of the last step."""
-        assert self._solver.solution is not None
+        assert self.solver.solution is not None
         covariance = NetCovariance(self._layout, self._points, spectrum)
-        shares = spectrum * covariance.energy(self._solver.solution, self._probe_weights)
+        shares = spectrum * covariance.energy(self.solver.solution, self._probe_weights)
         sizes = (self._layout.starts[1:] - self._layout.starts[:-1]).tolist()
         return torch.stack([part.sum() for part in shares.split(sizes)])
 

@@ -145,6 +145,14 @@ def test_partial_fit_and_saving(tmp_path):
     assert not model.partial_fit(test_x, ishigami(test_x)).is_design_
 
 
+def test_rows_that_complete_a_design_are_averaged_over_its_cube():
+    x = qmc.Sobol(2, rng=0).random(64)
+    first = (x < 0.5).all(1)
+    model = DigitalNetGPRegressor().fit(x[first], x[first].sum(1))
+    model.partial_fit(x[~first], x[~first].sum(1))
+    assert model.is_design_ and model.average() == model.average([(0, 1), (0, 1)])
+
+
 def test_integrals_need_numeric_columns():
     frame = pd.DataFrame({"a": np.arange(20.0), "b": ["x", "y"] * 10})
     with pytest.raises(ValueError, match="numeric columns"):

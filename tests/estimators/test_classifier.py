@@ -103,3 +103,12 @@ def test_adding_rows_of_one_class_keeps_all_columns(inference):
 def test_refuses_what_are_not_classes(labels, message):
     with pytest.raises(ValueError, match=message):
         DigitalNetGPClassifier().fit(torch.rand(600, 2), labels)
+
+
+def test_a_class_whose_weight_is_lost_in_rounding_counts_as_weightless():
+    x, labels = blobs(300)
+    found, expected = (
+        DigitalNetGPClassifier().fit(x, labels, np.where(labels == 1, weight, 1)).predict_proba(x)
+        for weight in (1e-20, 0)
+    )
+    np.testing.assert_array_equal(found, expected)

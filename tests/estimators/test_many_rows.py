@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ def sample(n, d, noise=0.2, seed=0):
     return x, truth + noise * rng.normal(size=n), truth
 
 
-def assert_is_the_dense_posterior(regressor, test_x, num_rows):
+def assert_is_the_dense_posterior(regressor, test_x, num_rows, variance_error=0.12):
     model, surface = regressor.to_gpytorch(), regressor.surfaces_[0]
     assert len(model.train_targets) == num_rows
     both = torch.cat([*model.train_inputs, regressor.encoder_(regressor._read(test_x))])
@@ -44,15 +45,16 @@ def assert_is_the_dense_posterior(regressor, test_x, num_rows):
     found, std = regressor.predict(test_x, return_std=True, include_noise=False)
     true_std = surface.scale * covariance.diag().sqrt().numpy()
     assert np.std((found - surface.offset - surface.scale * mean.numpy()) / true_std) < 0.2
-    assert abs(np.mean(std**2 / true_std**2) - 1) < 0.12
+    assert abs(np.mean(std**2 / true_std**2) - 1) < variance_error
 
 
 @pytest.mark.parametrize("d", [2, 4])
 def test_fit_and_partial_fit_give_the_dense_posterior_of_all_rows(d, monkeypatch):
     monkeypatch.setattr(weight_space, "_NESTING_RATIO", 3)
+    monkeypatch.setattr(weight_space, "_INNER_STEPS", 4)
     (x, y, _), test_x = sample(2400, d), sample(200, d, seed=1)[0]
     weights, noise = 1 + np.arange(2400) % 3, 0.05 * (np.arange(2400) % 2)
-    model = DigitalNetGPRegressor(num_draws=70)
+    model = DigitalNetGPRegressor(num_draws=40)
     for rows in np.split(np.arange(2400), [600, 1900]):
         model.partial_fit(x[rows], y[rows], weights[rows], noise[rows])
     assert isinstance(model._set.bulk, cells.Cells) == (d == 2)
@@ -63,6 +65,7 @@ def test_fit_and_partial_fit_give_the_dense_posterior_of_all_rows(d, monkeypatch
 @pytest.mark.parametrize("d", [2, 4])
 def test_rows_past_the_sample_improve_a_calibrated_fit(d, monkeypatch):
     monkeypatch.setattr(cells, "MAX_CELLS", 2048)
+    monkeypatch.setattr(weight_space, "_NESTING_RATIO", 100)  # nesting on so small a sample is slow
     (x, y, _), (test_x, test_y, truth) = sample(12_000, d), sample(3000, d, seed=1)
     few, many = (DigitalNetGPRegressor().fit(x[:n], y[:n]) for n in (700, 12_000))
     mean, std = many.predict(test_x, return_std=True)
@@ -87,12 +90,18 @@ def test_added_rows_may_extend_the_cells_but_an_outlier_does_not_coarsen_them(mo
     assert before < 0.04 and np.std(model.predict(test_x) - truth) < 1.1 * before
 
 
-def test_a_solve_that_would_be_too_slow_is_tempered_and_errs_wide(monkeypatch):
-    (x, y, _), (test_x, _, truth) = sample(2500, 4, noise=0.05), sample(500, 4, seed=1)
-    exact = DigitalNetGPRegressor().fit(x, y).predict(test_x, True, include_noise=False)[1]
-    monkeypatch.setattr(weight_space, "_MAX_MISSED", 0.2)
-    mean, std = DigitalNetGPRegressor().fit(x, y).predict(test_x, True, include_noise=False)
-    assert std.mean() > 1.2 * exact.mean() and np.mean(abs(mean - truth) < 1.96 * std) > 0.93
+def test_a_few_rows_added_in_a_gap_are_solved_for_in_few_passes():
+    x, y, _ = sample(2400, 4)
+    gap = (abs(x[:, [0, 3]] - 0.5) < 0.15).all(1)
+    model = DigitalNetGPRegressor().fit(x[~gap], y[~gap])
+    original = weight_space.WeightSpace._pass
+    with mock.patch.object(weight_space.WeightSpace, "_pass", autospec=True) as passes:
+        passes.side_effect = original
+        model.partial_fit(x[gap][:8], y[gap][:8] + 2)
+        warm = passes.call_count
+        DigitalNetGPRegressor().fit(x[~gap], y[~gap])
+    assert warm < passes.call_count - warm
+    assert_is_the_dense_posterior(model, x[gap], (~gap).sum() + 8, variance_error=0.4)
 
 
 def test_an_unconverged_solve_is_an_error(monkeypatch):

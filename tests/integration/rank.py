@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gpytorch_dignet as dignet
 from gpytorch_dignet.data import cells, training_set
-from gpytorch_dignet.solver import weight_space
+from gpytorch_dignet.solver import landmarks, weight_space
 
 
 def sample(n, d):
@@ -39,6 +39,14 @@ def regression():
             (mean, std), expected = (m.predict(x[:300], True, include_noise=False) for m in models)
             assert np.std((mean - expected[0]) / std) < 0.1
             assert np.std(std / expected[1] - 1) < 0.05
+
+
+@mock.patch.multiple(weight_space, _NESTING_RATIO=3, _INNER_STEPS=3)
+def nested():
+    x, y = sample(1600, 4)
+    found = dignet.DigitalNetGPRegressor(distributed=True).fit(own(x), own(y)).predict(x)
+    mean, std = dignet.DigitalNetGPRegressor().fit(x, y).predict(x, True, include_noise=False)
+    assert np.std((found - mean) / std) < 0.1
 
 
 def classification():
@@ -76,7 +84,7 @@ def errors():
 def lost_rank():
     x, y = sample(2000, 4)
     if dist.get_rank() == 1:
-        weight_space.WeightSpace._precondition = lambda *_, **__: os._exit(0)
+        landmarks.Landmarks.precondition = lambda *_, **__: os._exit(0)
     model = dignet.DigitalNetGPRegressor(distributed=True)
     with pytest.raises(RuntimeError, match=r"Connection (closed|reset)"):
         model.fit(own(x), own(y))

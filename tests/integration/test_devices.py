@@ -65,7 +65,8 @@ class Transfers(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_the_solvers_loop_reads_one_flag_in_eight_steps(torch_forms):
+def test_the_solvers_loop_reads_one_flag_in_eight_steps(torch_forms, monkeypatch):
+    monkeypatch.setattr("gpytorch_dignet.solver.system._RESCUE_STEPS", 0)
     kernel, (x, y) = small_kernel(), wave_data(900)
     prior = NetCovariance(kernel.geometry.layout, kernel.geometry.input_map(x), kernel.spectrum())
     system, rhs = IterativeSystem(prior, torch.full((900,), 1e-3)), y.unsqueeze(1)

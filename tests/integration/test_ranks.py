@@ -17,7 +17,7 @@ ENVIRONMENT = os.environ | {
 @pytest.mark.parametrize(
     ("size", "checks"),
     [
-        (2, "regression,classification,traffic,data_parallel,lost_rank"),
+        (2, "regression,nested,classification,traffic,data_parallel,lost_rank"),
         (3, "errors,regression,data_parallel,lost_rank"),
     ],
 )
