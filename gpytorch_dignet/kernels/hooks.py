@@ -1,4 +1,4 @@
-"""Four places where GPyTorch offers a plugin no way in, and would silently go dense or inexact.
+"""Five places where GPyTorch offers a plugin no way in, and would be dense, inexact or slow.
 
 Each wrapper acts only on covariances that contain this package's kernel, and otherwise calls the
 original. They are installed when the first such kernel is built, not on import.
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gpytorch
+import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
 from gpytorch.models import exact_gp
@@ -67,6 +68,25 @@ def _prediction_strategy(original: Callable[..., Any], *args: Any, **kwargs: Any
     return original(*args, **kwargs)
 
 
+def _test_prior(
+    original: Callable[..., Any],
+    self: exact_gp.ExactGP,
+    train_inputs: list[Tensor],
+    test_inputs: list[Tensor],
+    **kwargs: Any,
+) -> Any:
+    """Each member of a batch of queries would be joined to its own copy of the training rows."""
+    strategy = self.prediction_strategy
+    if not (isinstance(strategy, DigitalNetPredictionStrategy) and strategy.reads_raw_rows):
+        return original(self, train_inputs, test_inputs, **kwargs)
+    (train,), (test,) = train_inputs, test_inputs
+    batch = torch.broadcast_shapes(train.shape[:-2], test.shape[:-2])
+    test = test.to(torch.promote_types(train.dtype, test.dtype)).expand(*batch, -1, -1)
+    prior = super(exact_gp.ExactGP, self).__call__(test, **kwargs)
+    covariance = prior.lazy_covariance_matrix.evaluate_kernel()
+    return prior.loc, covariance, None, prior.batch_shape, prior.event_shape, type(prior)
+
+
 def _samples(original: Callable[..., Tensor], self: LinearOperator, num_samples: int) -> Tensor:
     """A kernel that is not yet evaluated, or a sum, would be sampled from a truncated root."""
     if _has_nets(self):
@@ -99,6 +119,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def install() -> None:
     _wrap(gpytorch.distributions.MultivariateNormal, "log_prob", _log_prob)
     _wrap(exact_gp, "prediction_strategy", _prediction_strategy)
+    _wrap(exact_gp.ExactGP, "_get_test_prior_mean_and_covariances", _test_prior)
     for owner in (LazyEvaluatedKernelTensor, SumLinearOperator, BlockInterleavedLinearOperator):
         _wrap(owner, "zero_mean_mvn_samples", _samples)
     for name in ("solve", "inv_quad", "inv_quad_logdet"):

@@ -81,6 +81,16 @@ class DigitalNetPredictionStrategy(RebuildingStrategy):
     _posteriors: list[Posterior] | None = None
     _parameters: list[Tensor] | None = None
 
+    @property
+    def reads_raw_rows(self) -> bool:
+        """Whether the kernel gets the model's input itself.
+
+        A feature map may scale by all the rows that it sees, so it must see the training rows.
+        """
+        lazy, (x, *others) = self.train_prior_dist.lazy_covariance_matrix, self.train_inputs
+        is_lazy = isinstance(lazy, LazyEvaluatedKernelTensor)
+        return is_lazy and not others and lazy.x1.data_ptr() == x.data_ptr()
+
     def _current_parameters(self) -> list[Tensor]:
         lazy = self.train_prior_dist.lazy_covariance_matrix
         if not isinstance(lazy, LazyEvaluatedKernelTensor):

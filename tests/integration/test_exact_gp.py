@@ -267,3 +267,17 @@ def test_direct_solves_and_noisy_samples_do_not_fall_back_to_truncated_ones():
         observed = model.likelihood(model(x))
         ratios = observed.sample(torch.Size([300])).var(0) / observed.variance
     assert abs(ratios.mean() - 1) < 0.03
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_query_is_joined_to_the_training_rows_only_under_a_feature_map(scaled):
+    sizes = []
+
+    class Model(StockGP):
+        def forward(self, x):
+            sizes.append(x.shape[-2])
+            return super().forward(x / x.amax(-2, keepdim=True) if scaled else x)
+
+    model, x = Model(*wave_data(300), small_kernel()).eval(), 0.9 * torch.rand(7, 1, 2)
+    torch.testing.assert_close(model(x).mean[:, 0], model(x[:, 0]).mean)
+    assert sizes == ([300, 301, 307] if scaled else [300, 1, 7])
