@@ -8,6 +8,7 @@ myst_heading_anchors = 2
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
+strip_signature_backslash = True  # keeps the underscore that ends a fitted attribute
 html_theme = "furo"
 html_title = project
 html_show_copyright = False

@@ -11,7 +11,7 @@ from classification import classifier
 from regression import regressor
 from scipy.special import expit
 
-FEW_ROWS = [100, 300, 1000, 2000]
+FEW_ROWS, NOISELESS_ROWS = [100, 300, 1000, 2000], [10_000, 100_000, 1_000_000]
 
 
 def surface(x: np.ndarray) -> np.ndarray:
@@ -23,7 +23,8 @@ def measure(n: int, d: int, task: str) -> Iterator[harness.Record]:
     """The error is that of the mean or of the probability, against the true one."""
     rng = np.random.default_rng(1)
     test_x, x = (rng.random((count, d), dtype=np.float32) for count in (5000, n))
-    truth, y = surface(test_x), surface(x) + 0.3 * rng.standard_normal(n, dtype=np.float32)
+    noise = 0.001 if task == "noiseless" else 0.3
+    truth, y = surface(test_x), surface(x) + noise * rng.standard_normal(n, dtype=np.float32)
     if task == "labels":
         labels = (rng.random(n, dtype=np.float32) < expit(3 * surface(x))).astype(np.int8)
         ((seconds, table),) = classifier(x, labels, test_x, "variational", 0)
@@ -31,6 +32,7 @@ def measure(n: int, d: int, task: str) -> Iterator[harness.Record]:
     else:
         method, option = {
             "regression": (regressor, 0),
+            "noiseless": (regressor, 0),
             "exact Matern": (peers.exact_matern, [100]),
             "SVGP": (peers.svgp, [400]),
         }[task]
@@ -56,6 +58,9 @@ def main() -> None:
     rows.append(("SVGP, 400 steps", 3, *(cell(n, 3, "SVGP") for n in args.rows)))
     header = "task", "d", *(f"{n:,} rows" for n in args.rows)
     harness.write_table(args.out / "scaling.md", header, rows)
+    rows = [(d, *(cell(n, d, "noiseless") for n in NOISELESS_ROWS)) for d in (2, 3)]
+    header = "d", *(f"{n:,} rows" for n in NOISELESS_ROWS)
+    harness.write_table(args.out / "noiseless.md", header, rows)
     rows = [
         (label, d, *(cell(n, d, task) for n in FEW_ROWS))
         for d in (2, 10)

@@ -30,7 +30,8 @@ class DigitalNetExperiment:
         seed: for the scrambling.
 
     Attributes:
-        x, y: the runs so far.
+        x: the inputs of the runs so far.
+        y: their values.
         regressor: fitted to them by exact inference.
 
     >>> experiment = DigitalNetExperiment([(0, 1), (0, 2)])

@@ -83,8 +83,11 @@ class GaussianGenerativeClassifier(_LinearClassifier):
     Directions in which no class varies are left out, also from the densities.
 
     Attributes:
-        priors_, means_, covariance_: the generative model.
-        coef_, intercept_: the linear posterior that follows from it.
+        priors_: each class's share.
+        means_: each class's mean.
+        covariance_: the covariance within classes.
+        coef_: the slopes of the linear posterior that follows.
+        intercept_: its intercepts.
     """
 
     def __init__(self, class_weight: Any = None) -> None:
