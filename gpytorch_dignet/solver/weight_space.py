@@ -104,7 +104,8 @@ class WeightSpace:
         added = added[:, :: added.shape[1] // _WATCHED_ROWS + 1]
         self._watched = torch.cat([self._watched, added], dim=1)
         self._groups = torch.block_diag(self._groups, self._groups.new_ones(1, added.shape[1]))
-        starts, known = self._layout.starts, tables.any(0)
+        # Coefficients that the rows hardly touch are lost in the tables' rounding.
+        starts, known = self._layout.starts, tables.any(0) & (self._prior < 0.999)
         sizes = torch.tensor(np.diff(starts), device=tables.device)
         scale = self._scale * sizes.repeat_interleave(sizes).unsqueeze(1)
         return torch.where(known, transform_tables_(tables, starts) / scale, self._prior_draws(0))
